@@ -1,0 +1,5 @@
+"""kpad: a compiler for neural networks."""
+
+from kpad.errors import Error
+
+__all__ = ["Error"]

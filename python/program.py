@@ -1,0 +1,52 @@
+"""What the compiler hands to the runtime."""
+
+from dataclasses import dataclass
+
+from kpad.symbolic import Dim
+from kpad.weights import Weights
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or an output of a model."""
+
+    name: str
+    dtype: str  # NumPy's name; the IR's integers are signless and its bool is i1
+    shape: tuple[int | str | None, ...]  # dims of one name must agree; None is any size
+    default: str | None = None  # the key of the weight to use when the caller gives no value
+    index_limit: int | None = None  # the values index a table with this many rows
+
+
+@dataclass(frozen=True)
+class Signature:
+    entry: str  # the function's name in the module
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One dispatch that kpad formed."""
+
+    kernel: str  # the exported symbol, which identical dispatches share; "" if IREE generates it
+    nodes: tuple[str, ...]  # the model's nodes that it computes, the main one first
+    flops: Dim  # in the symbols that `input_dim_name` gives
+    operands: tuple[str, ...]  # for a contraction, each operand's shape and padding, in words
+
+
+@dataclass(frozen=True)
+class Program:
+    signature: Signature
+    target: str  # a name that `kpad.targets.find_target` takes
+    driver: str  # "local", "cuda", "hip" or "vulkan"
+    architecture: str  # "x86_64" or "aarch64"; "" for a GPU
+    cpu_features: tuple[str, ...]  # LLVM's names, such as "avx2"
+    module: bytes  # IREE's bytecode
+    resolved_ir: str  # from before kernel generation, for a later kpad to compile again
+    weights: Weights
+    dispatches: tuple[Dispatch, ...]  # in program order
+
+
+def input_dim_name(position: int, axis: int) -> str:
+    """The symbol for a dynamic dim of the entry function's argument."""
+    return f"in{position}_{axis}"
