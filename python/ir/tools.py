@@ -1,0 +1,30 @@
+"""Runs IREE's compiler in a process of its own, so that its crashes become errors."""
+
+import signal
+import subprocess
+from collections.abc import Sequence
+
+from iree.compiler.tools.binaries import find_tool
+
+from kpad.errors import Error
+
+# By default IREE narrows f64 silently, and then misreads f64 arguments.
+_KEEP_PRECISION = ["--iree-input-demote-f64-to-f32=false"]
+_SHOWN_LINES = 6
+_SHOWN_COLUMNS = 400
+
+
+def run_iree_compile(mlir: str | bytes, flags: Sequence[str]) -> bytes:
+    done = subprocess.run(
+        [find_tool("iree-compile"), "-", *_KEEP_PRECISION, *flags],
+        input=mlir.encode() if isinstance(mlir, str) else mlir,
+        capture_output=True,
+        check=False,
+    )
+    if done.returncode == 0:
+        return done.stdout
+    if done.returncode < 0:
+        raise Error(f"IREE's compiler crashed ({signal.Signals(-done.returncode).name})")
+    lines = done.stderr.decode(errors="replace").splitlines()
+    shown = ([line for line in lines if "error:" in line] or lines)[:_SHOWN_LINES]
+    raise Error("\n  ".join(["IREE could not compile it:", *(s[:_SHOWN_COLUMNS] for s in shown)]))
