@@ -1,0 +1,131 @@
+"""What is known at compile time about each value, and a node seen together with that."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir
+
+from kpad.errors import Error
+from kpad.frontend.graphs import node_error
+from kpad.symbolic import Dim, Expr, product, symbol
+from kpad.weights import Array
+
+Shape: TypeAlias = tuple[Dim, ...]
+
+MAX_CONTENT = 64  # elements of an integer tensor that are followed symbolically
+_KEY = "kpad.fact"
+
+
+class Unsupported(Exception):  # noqa: N818
+    """A valid node in a form that a rule does not cover. The message says which form."""
+
+
+@dataclass(eq=False)
+class Fact:
+    dtype: onnx_ir.DataType | None = None
+    shape: Shape | None = None
+    tensor: onnx_ir.TensorProtocol | None = None  # of a constant
+    content: Array | None = None  # the elements as Dims, where they depend on dynamic sizes
+    # For integers that are read at run time to make a size. Symbols are never negative, so each
+    # element is the difference of two: max(x, 0) and max(-x, 0).
+    parts: list[tuple[Expr, Expr]] = field(default_factory=list)
+
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if it is static."""
+        if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
+            return 0 if self.shape and 0 in self.shape else None
+        size = product(self.shape)
+        assert isinstance(size, int)
+        return size
+
+
+def fact_of(value: onnx_ir.Value) -> Fact:
+    """As of the last `simplify`."""
+    fact: Fact = value.meta.get(_KEY) or Fact()
+    return fact
+
+
+def set_fact(value: onnx_ir.Value, fact: Fact) -> None:
+    value.meta[_KEY] = fact
+
+
+def constant_fact(tensor: onnx_ir.TensorProtocol) -> Fact:
+    return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor)
+
+
+class Op:
+    """A node with the facts of its inputs. Inputs are addressed by position."""
+
+    def __init__(self, node: onnx_ir.Node, counter: Iterator[int] | None = None) -> None:
+        self.node = node
+        self.kind = node.op_type
+        self.facts = [None if value is None else fact_of(value) for value in node.inputs]
+        self._counter = counter or itertools.count()
+
+    def error(self, cause: str) -> Error:
+        return node_error(self.node, cause)
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        attribute = self.node.attributes.get(name)
+        return default if attribute is None else attribute.value
+
+    def has(self, position: int) -> bool:
+        return position < len(self.facts) and self.facts[position] is not None
+
+    def fact(self, position: int) -> Fact:
+        fact = self.facts[position] if position < len(self.facts) else None
+        if fact is None:
+            raise self.error(f"its input {position} is missing")
+        return fact
+
+    def shape(self, position: int = 0) -> Shape:
+        shape = self.fact(position).shape
+        if shape is None:
+            raise Unsupported(f"the rank of its input {position} is not known")
+        return shape
+
+    def array(self, position: int) -> Array:
+        tensor = self.fact(position).tensor
+        if tensor is None:
+            raise Unsupported(f"its input {position} must be a constant")
+        return tensor.numpy()
+
+    def ints(self, position: int) -> list[int]:
+        return [int(number) for number in self.array(position).flat]
+
+    def dims(self, position: int) -> list[Dim]:
+        """The elements of a short integer input, even of one only known at run time."""
+        fact = self.fact(position)
+        if fact.tensor is not None:
+            return [*self.ints(position)]
+        if fact.content is not None:
+            return list(fact.content.flat)
+        if fact.size is None or fact.size > MAX_CONTENT:
+            raise Unsupported(f"the length of its input {position} must be static")
+        fact.parts = fact.parts or [(self.fresh(), self.fresh()) for _ in range(fact.size)]
+        return [above - below for above, below in fact.parts]
+
+    def fresh(self) -> Expr:
+        """A symbol for a size that depends on data."""
+        return symbol(f"data{next(self._counter)}")
+
+    def axis(self, axis: int, rank: int | None = None) -> int:
+        rank = len(self.shape()) if rank is None else rank
+        if not -rank <= axis < rank:
+            raise self.error(f"axis {axis} is out of range for rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Sequence[int], rank: int | None = None) -> list[int]:
+        return [self.axis(axis, rank) for axis in axes]
+
+
+def as_objects(dims: Sequence[Any], shape: Sequence[int] | None = None) -> Array:
+    array = np.empty(len(dims), object)
+    array[:] = dims
+    return array if shape is None else array.reshape(shape)

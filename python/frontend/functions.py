@@ -1,0 +1,109 @@
+"""The bodies of ops that are defined by other ops."""
+
+import onnx
+import onnx_ir
+
+from kpad.frontend.facts import Op
+from kpad.frontend.graphs import Names, redirect_uses, replace_outputs
+from kpad.frontend.reader import inline_functions
+
+
+def schema_of(node: onnx_ir.Node, model: onnx_ir.Model) -> onnx.defs.OpSchema | None:
+    try:
+        opset = model.opset_imports.get(node.domain, 1)
+        return onnx.defs.get_schema(node.op_type, opset, node.domain)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def type_proto(dtype: onnx_ir.DataType | None, shape: list[int | str] | None) -> onnx.TypeProto:
+    return onnx.TypeProto() if dtype is None else onnx.helper.make_tensor_type_proto(dtype, shape)
+
+
+def body_of(op: Op, model: onnx_ir.Model) -> onnx_ir.Graph | None:
+    """A graph that computes the node, with one input for each that the node has, absent or not."""
+    node = op.node
+    attributes = dict(node.attributes)
+    functions = list(model.functions.values())
+    if node.op_identifier() not in model.functions:
+        schema = schema_of(node, model)
+        function = schema and _standard_function(op, schema, model.opset_imports[""])
+        if schema is None or function is None:
+            return None
+        function.opset_imports.update(model.opset_imports)
+        functions = [function]
+        for name, declared in schema.attributes.items():
+            if name not in attributes and declared.default_value.type:
+                attributes[name] = onnx_ir.serde.deserialize_attribute(declared.default_value)
+    called = model.functions.get(node.op_identifier()) or functions[0]
+    inputs = [onnx_ir.Value(name=f"input{position}") for position in range(len(node.inputs))]
+    call = onnx_ir.Node(
+        called.domain,
+        called.name,
+        [value if op.has(position) else None for position, value in enumerate(inputs)],
+        list(attributes.values()),
+        overload=called.overload,
+        num_outputs=len(called.outputs),
+    )
+    imports = {**model.opset_imports, called.domain: model.opset_imports.get(called.domain, 1)}
+    graph = onnx_ir.Graph(inputs, call.outputs, nodes=[call], opset_imports=imports)
+    inline_functions(onnx_ir.Model(graph, ir_version=model.ir_version, functions=functions))
+    return graph
+
+
+def _standard_function(op: Op, schema: onnx.defs.OpSchema, opset: int) -> onnx_ir.Function | None:
+    definition: object = schema  # the stubs leave out most of the function interface
+    fixed = [v for v in getattr(definition, "function_opset_versions", ()) if v <= opset]
+    varying = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
+    if varying and all(fact is None or fact.dtype is not None for fact in op.facts):
+        types = [
+            onnx.TypeProto() if fact is None else type_proto(fact.dtype, _plain(fact.shape))
+            for fact in op.facts
+        ]
+        data = schema.get_context_dependent_function_with_opset_version(
+            max(varying),
+            onnx_ir.serde.serialize_node(op.node).SerializeToString(),
+            [proto.SerializeToString() for proto in types],
+        )
+    elif fixed:
+        data = schema.get_function_with_opset_version(max(fixed))
+    else:
+        return None
+    proto = onnx.FunctionProto.FromString(data)
+    if not proto.node:
+        return None
+    proto.domain = "definition"  # a body may use the op that it defines
+    defined = {name for node in proto.node for name in node.output}
+    for position, name in enumerate(proto.output):
+        if name not in defined:  # an optional output that this node does not ask for
+            proto.node.append(onnx.helper.make_node("Constant", [], [f"_{position}"], value_int=0))
+            proto.output[position] = f"_{position}"
+    return onnx_ir.serde.deserialize_function(proto)
+
+
+def _plain(shape: tuple[object, ...] | None) -> list[int | str] | None:
+    return None if shape is None else [d if isinstance(d, int) else str(d) for d in shape]
+
+
+def splice(node: onnx_ir.Node, body: onnx_ir.Graph, names: Names) -> list[onnx_ir.Value]:
+    """Replaces a node by a body, placed right after it. Returns the body's initializers."""
+    graph = node.graph
+    assert graph is not None
+    outputs, nodes, constants = list(body.outputs), list(body), list(body.initializers.values())
+    actual = dict(zip(body.inputs, node.inputs, strict=False))
+    for formal, value in actual.items():
+        if value is not None:
+            redirect_uses(formal, value)
+    body.outputs.clear()
+    body.initializers.clear()
+    body.remove(nodes)
+    for value in constants:
+        value.name = names.fresh(f"{node.name}/{value.name}")
+        graph.register_initializer(value)
+    for inner in nodes:
+        inner.name = names.fresh(f"{node.name}/{inner.op_type}")
+        for value in inner.outputs:
+            value.name = value.name and names.fresh(f"{inner.name}:{value.index()}")
+    graph.insert_after(node, nodes)
+    replace_outputs(node, [actual.get(value, value) for value in outputs])
+    return constants

@@ -1,0 +1,92 @@
+"""Small tools for looking at and editing onnx-ir graphs."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import onnx_ir
+
+from kpad.errors import Error
+
+
+def describe(node: onnx_ir.Node) -> str:
+    op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"node '{node.name}' ({op})"
+
+
+def node_error(node: onnx_ir.Node, cause: str) -> Error:
+    return Error(f"{describe(node)}: {cause}")
+
+
+def first_line(error: Exception) -> str:
+    """The root cause of a library's exception."""
+    cause: BaseException = error
+    while cause.__cause__:
+        cause = cause.__cause__
+    return (str(cause).strip() or type(cause).__name__).splitlines()[0]
+
+
+def subgraphs(node: onnx_ir.Node) -> Iterator[onnx_ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == onnx_ir.AttributeType.GRAPH:
+            yield attribute.value
+        elif attribute.type == onnx_ir.AttributeType.GRAPHS:
+            yield from attribute.value
+
+
+def remove_node(node: onnx_ir.Node) -> None:
+    """Removes a node, and the uses that it and its subgraphs make of other values."""
+    for user in [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]:
+        for position in range(len(user.inputs)):
+            user.replace_input_with(position, None)
+    if node.graph is not None:
+        node.graph.remove(node)
+
+
+def redirect_uses(old: onnx_ir.Value, new: onnx_ir.Value) -> None:
+    for user, position in tuple(old.uses()):
+        user.replace_input_with(position, new)
+
+
+def replace_outputs(node: onnx_ir.Node, values: Sequence[onnx_ir.Value | None]) -> None:
+    """Replaces a node by values defined before it or right after it.
+
+    A graph output keeps its name, through an Identity.
+    """
+    graph = node.graph
+    assert graph is not None
+    for old, new in zip(node.outputs, values, strict=False):
+        if new is None:
+            continue
+        redirect_uses(old, new)
+        if old.is_graph_output():
+            output = onnx_ir.Value(name=old.name, type=old.type, shape=old.shape)
+            graph.append(onnx_ir.Node("", "Identity", [new], outputs=[output]))
+            for position, listed in enumerate(graph.outputs):
+                if listed is old:
+                    graph.outputs[position] = output
+    remove_node(node)
+
+
+class Names:
+    """Hands out names that no value or node of a graph, or of its subgraphs, has."""
+
+    def __init__(self, graph: onnx_ir.Graph) -> None:
+        self._graph = graph
+        self._counter = 0
+
+    @cached_property
+    def _taken(self) -> set[str | None]:
+        taken: set[str | None] = set()
+        for graph in [self._graph, *self._graph.subgraphs()]:
+            taken.update(graph.initializers, (value.name for value in graph.inputs))
+            for node in graph:
+                taken.update([node.name], (value.name for value in node.outputs))
+        return taken
+
+    def fresh(self, stem: str | None) -> str:
+        name = stem
+        while not name or name in self._taken:
+            self._counter += 1
+            name = f"{stem or 'value'}_{self._counter}"
+        self._taken.add(name)
+        return name

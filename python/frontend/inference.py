@@ -1,0 +1,199 @@
+"""Derives the facts of a node's outputs from those of its inputs."""
+
+import itertools
+from collections.abc import Hashable
+from typing import Any
+
+import onnx
+import onnx_ir
+
+from kpad.errors import Error
+from kpad.frontend.constants import is_constant
+from kpad.frontend.facts import MAX_CONTENT, Fact, Op, Unsupported, constant_fact, fact_of, set_fact
+from kpad.frontend.folding import fold
+from kpad.frontend.functions import body_of, schema_of, type_proto
+from kpad.frontend.graphs import first_line, subgraphs
+from kpad.frontend.inputs import MAX_ELEMENTS
+from kpad.frontend.shapes import RULES
+from kpad.frontend.storage import constant_node_tensor
+from kpad.program import input_dim_name
+from kpad.symbolic import Dim, symbol
+
+_MAX_DIM_TEXT = 2000  # past this a size gets a symbol of its own, so that time stays linear
+
+
+def attribute_key(node: onnx_ir.Node) -> Hashable:
+    def key(value: Any) -> Hashable:
+        if isinstance(value, int | str | bytes):
+            return value
+        if isinstance(value, float):
+            return value.hex()  # tells -0.0 from 0.0
+        if isinstance(value, list | tuple):
+            return tuple(map(key, value))
+        if isinstance(value, onnx_ir.Tensor) and value.size <= MAX_CONTENT:
+            return tensor_key(value)
+        return object()
+
+    return tuple(sorted((name, key(item.value)) for name, item in node.attributes.items()))
+
+
+def tensor_key(tensor: onnx_ir.TensorProtocol) -> Hashable:
+    return (tensor.dtype, tensor.shape.numpy(), tensor.numpy().tobytes())
+
+
+class Inference:
+    """Declared shapes of anything but inputs are ignored: exporters often get them wrong."""
+
+    def __init__(self, model: onnx_ir.Model) -> None:
+        self._model = model
+        self._counter = itertools.count()
+        self._names: dict[Dim, str] = {}
+        self._dims: dict[str, Dim] = {}
+        self._known: dict[Hashable, list[Fact]] = {}  # repeated layers are inferred once
+        for position, value in enumerate(model.graph.inputs):
+            if value.shape is None:
+                raise Error(f"input '{value.name}' has no declared rank; give its shape")
+            shape = tuple(self._input_dim(position, *item) for item in enumerate(value.shape))
+            self.record(value, Fact(value.dtype, shape))
+        for value in model.graph.initializers.values():
+            self.record_constant(value)
+
+    def _input_dim(self, position: int, axis: int, dim: int | onnx_ir.SymbolicDim) -> Dim:
+        if isinstance(dim, int):
+            return dim
+        own = input_dim_name(position, axis)
+        name = dim.value or own
+        self._names[self._dims.setdefault(name, symbol(own))] = name
+        return self._dims[name]
+
+    def record_constant(self, value: onnx_ir.Value) -> None:
+        if value.const_value is not None and is_constant(value):
+            self.record(value, constant_fact(value.const_value))
+
+    def record(self, value: onnx_ir.Value, fact: Fact) -> None:
+        """Keeps the fact, and shows it in the value's ONNX type."""
+        if (fact.size or 0) > MAX_ELEMENTS:
+            raise Error(f"'{value.name}' has {fact.size} elements; the limit is {MAX_ELEMENTS}")
+        set_fact(value, fact)
+        if fact.dtype is not None:
+            value.type = onnx_ir.TensorType(fact.dtype)
+        if fact.shape is not None:
+            value.shape = onnx_ir.Shape([self._name(dim) for dim in fact.shape])
+        elif not value.is_graph_output():
+            value.shape = None
+
+    def _name(self, dim: Dim) -> int | str:
+        if isinstance(dim, int):
+            return dim
+        if dim not in self._names:
+            name = dim.text
+            while name in self._dims:
+                name += "'"
+            self._names[dim], self._dims[name] = name, dim
+        return self._names[dim]
+
+    def op(self, node: onnx_ir.Node) -> Op:
+        return Op(node, self._counter)
+
+    def infer(self, op: Op) -> list[Fact]:
+        node = op.node
+        if node.op_identifier() == ("", "Constant", ""):
+            return [constant_fact(constant_node_tensor(node))]
+        outputs = tuple(bool(value.name) for value in node.outputs)
+        key = (node.op_identifier(), attribute_key(node), outputs, *map(_fact_key, op.facts))
+        typed = self._known.get(key)
+        if typed is None:
+            before = next(self._counter)
+            typed = self._types(op)
+            # A size that depends on data belongs to one node alone.
+            if next(self._counter) == before + 1 and not any(f and f.parts for f in op.facts):
+                self._known[key] = typed
+        results = [Fact(fact.dtype, fact.shape) for fact in typed]
+        return results if node.domain else fold(op, results, self._model.opset_imports[""])
+
+    def _types(self, op: Op) -> list[Fact]:
+        node = op.node
+        unknown = [Fact() for _ in node.outputs]
+        if node.op_identifier() in self._model.functions:
+            return self._through_body(op) or unknown
+        schema = schema_of(node, self._model)
+        if schema is None or any(True for _ in subgraphs(node)):
+            return unknown
+        if any(fact is not None and fact.dtype is None for fact in op.facts):
+            return unknown
+        types = self._ask_onnx(op, schema)
+        dtypes = [
+            onnx_ir.DataType(found.elem_type) if found and found.elem_type else None
+            for found in types
+        ]
+        if not node.domain and op.kind in RULES:
+            try:
+                shapes = [self._checked(op, shape) for shape in RULES[op.kind](op)]
+                return [Fact(*pair) for pair in zip(dtypes, shapes, strict=True)]
+            except Unsupported:
+                pass
+        results = [
+            Fact(dtype, self._parse_shape(op, found))
+            for dtype, found in zip(dtypes, types, strict=True)
+        ]
+        return results
+
+    def _checked(self, op: Op, shape: Any) -> tuple[Dim, ...]:
+        if any(isinstance(dim, int) and dim < 0 for dim in shape):
+            raise op.error(f"its result would have the shape {list(shape)}")
+        return tuple(dim if len(str(dim)) < _MAX_DIM_TEXT else op.fresh() for dim in shape)
+
+    def _ask_onnx(self, op: Op, schema: onnx.defs.OpSchema) -> list[Any]:
+        """Checks the node and gives each output's tensor type, or None."""
+        proto = onnx_ir.serde.serialize_node(op.node)
+        types, data = {}, {}
+        for name, fact in zip(proto.input, op.facts, strict=False):
+            if fact is not None:
+                shape = None if fact.shape is None else [self._name(dim) for dim in fact.shape]
+                types[name] = type_proto(fact.dtype, shape)
+                if fact.tensor is not None and fact.tensor.size <= MAX_CONTENT:
+                    data[name] = onnx_ir.serde.serialize_tensor(fact.tensor)
+        imports = [onnx.helper.make_opsetid(*item) for item in self._model.opset_imports.items()]
+        try:
+            found = onnx.shape_inference.infer_node_outputs(
+                schema, proto, types, data, opset_imports=imports
+            )
+        except (
+            onnx.shape_inference.InferenceError,
+            onnx.checker.ValidationError,
+            ValueError,
+            RuntimeError,
+        ) as error:
+            given = ", ".join(f"{v.dtype} {v.shape}" for v in op.node.inputs if v is not None)
+            raise op.error(f"{first_line(error)} (its inputs are {given})") from error
+        return [found[v.name].tensor_type if v.name in found else None for v in op.node.outputs]
+
+    def _parse_shape(self, op: Op, found: Any) -> tuple[Dim, ...] | None:
+        if found is None or not found.HasField("shape"):
+            return None
+        dims = [
+            dim.dim_value if dim.HasField("dim_value") else self._dims.get(dim.dim_param)
+            for dim in found.shape.dim
+        ]
+        return self._checked(op, [op.fresh() if dim is None else dim for dim in dims])
+
+    def _through_body(self, op: Op) -> list[Fact] | None:
+        body = body_of(op, self._model)
+        if body is None:
+            return None
+        for value, fact in zip(body.inputs, op.facts, strict=True):
+            self.record(value, fact or Fact())
+        for node in body:
+            for value, fact in zip(node.outputs, self.infer(self.op(node)), strict=True):
+                self.record(value, fact)
+        return [fact_of(value) for value in body.outputs][: len(op.node.outputs)]
+
+
+def _fact_key(fact: Fact | None) -> Hashable:
+    if fact is None:
+        return None
+    if fact.tensor is not None and fact.tensor.size <= MAX_CONTENT:
+        return tensor_key(fact.tensor)
+    if fact.tensor is not None and fact.dtype == onnx_ir.DataType.INT64:
+        return fact  # a long list of sizes
+    return (fact.dtype, fact.shape, None if fact.content is None else tuple(fact.content.flat))

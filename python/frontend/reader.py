@@ -1,0 +1,166 @@
+"""Reads and checks an ONNX model."""
+
+from pathlib import Path
+
+import onnx
+import onnx.parser
+import onnx_ir
+from google.protobuf import json_format, message, text_format
+from onnx_ir.passes.common import InlinePass
+
+from kpad.errors import Error
+from kpad.frontend.constants import add_initializer
+from kpad.frontend.graphs import Names, first_line, node_error, replace_outputs, subgraphs
+from kpad.frontend.inputs import check_inputs
+from kpad.frontend.opsets import OLDEST_OPSET, upgrade
+from kpad.frontend.storage import Storage, constant_node_tensor
+
+MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
+MAX_INLINED_NODES = 1_000_000
+_PARSE_ERRORS = (
+    message.DecodeError,
+    text_format.ParseError,
+    json_format.ParseError,
+    onnx.parser.ParseError,
+    ValueError,
+    IndexError,
+    RuntimeError,
+)
+
+
+def read_model(source: Path | onnx.ModelProto) -> onnx_ir.Model:
+    """The model with its functions inlined, at opset 20 or later, with constants as initializers."""
+    if isinstance(source, onnx.ModelProto):
+        return _convert(source, None)
+    path = Path(source)
+    try:
+        return _convert(_parse(path), path)
+    except OSError as error:
+        raise Error(f"{path}: {error.strerror}") from error
+    except Error as error:
+        raise Error(f"{path}: {error}") from error
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise Error("an ONNX file holds at most 2 GiB; larger weights go in external data")
+    data = path.read_bytes()
+    if not data:
+        raise Error("the file is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise Error("this is a Git LFS pointer, not the model; run `git lfs pull`")
+    registry = onnx.serialization.registry
+    form = registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
+    try:
+        if form == "protobuf":
+            return onnx.load_model_from_string(data)
+        text = data.decode("utf-8-sig")
+        if form == "onnxtxt":
+            return onnx.parser.parse_model(text)
+        return registry.get(form).deserialize_proto(text, onnx.ModelProto())
+    except _PARSE_ERRORS as error:
+        if form == "protobuf":
+            raise Error("not an ONNX model, or a truncated one") from error
+        # ONNX's parser reports in bytes.
+        detail = error.args[0] if isinstance(error, onnx.parser.ParseError) else str(error)
+        detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail
+        raise Error(f"not valid ONNX text: {' '.join(detail.split())[:400]}") from error
+
+
+def _convert(proto: onnx.ModelProto, path: Path | None) -> onnx_ir.Model:
+    _check_header(proto)
+    try:
+        model = onnx_ir.from_proto(proto)
+    except (onnx_ir.serde.SerdeError, ValueError, TypeError) as error:
+        raise Error(f"not a valid ONNX model: {first_line(error)}") from error
+    graph = model.graph
+    if "ai.onnx" in model.opset_imports:
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    opset = model.opset_imports.setdefault("", onnx.defs.onnx_opset_version())
+    if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+        raise Error(
+            f"opset {opset} is not supported; "
+            f"kpad reads opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}"
+        )
+    for node, original in zip(graph, proto.graph.node, strict=True):
+        if not original.name and node.outputs:
+            node.name = f"{node.op_type}:{node.outputs[0].name}"
+    Storage(path).attach(model, proto)
+    if proto.ir_version < 4:  # then every initializer had to be listed as an input
+        inputs = [value for value in graph.inputs if not value.is_initializer()]
+        graph.inputs.clear()
+        graph.inputs.extend(inputs)
+    inline_functions(model)
+    _check_graph(model)
+    check_inputs(graph)
+    upgrade(model)
+    _lift_constants(graph)
+    model.ir_version = max(model.ir_version, 10)
+    return model
+
+
+def inline_functions(model: onnx_ir.Model) -> None:
+    if not model.functions:
+        return
+    sizes: dict[onnx_ir.OperatorIdentifier, int] = {}
+
+    def size(node: onnx_ir.Node) -> int:
+        key = node.op_identifier()
+        if key in model.functions and key not in sizes:
+            sizes[key] = MAX_INLINED_NODES + 1  # what a recursive call finds
+            sizes[key] = sum(map(size, model.functions[key].all_nodes()))
+        return sizes.get(key, 1)
+
+    try:
+        if sum(map(size, model.graph.all_nodes())) > MAX_INLINED_NODES:
+            raise Error(f"its functions are recursive or expand past {MAX_INLINED_NODES} nodes")
+        InlinePass()(model)
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"its functions cannot be inlined: {first_line(error)}") from error
+
+
+def _check_header(proto: onnx.ModelProto) -> None:
+    if not proto.HasField("graph"):
+        raise Error("not an ONNX model, or a truncated one: it has no graph")
+    if not proto.opset_import:
+        raise Error("not an ONNX model, or a truncated one: it imports no opset")
+    if not proto.graph.output:
+        raise Error("the model has no outputs")
+
+
+def _check_graph(model: onnx_ir.Model) -> None:
+    graph = model.graph
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise Error("the graph has a cycle") from error
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = dict(model.opset_imports)
+    for node in graph.all_nodes():
+        for value in node.inputs:
+            if value is not None and not _is_defined(value):
+                raise node_error(node, f"nothing defines its input '{value.name}'")
+        if node.domain or node.op_type in ("Constant", "GroupNormalization"):
+            continue
+        if onnx.defs.has(node.op_type) and not any(True for _ in subgraphs(node)):
+            try:
+                onnx.checker.check_node(onnx_ir.serde.serialize_node(node), context)
+            except onnx.checker.ValidationError as error:
+                raise node_error(node, first_line(error)) from error
+    for value in graph.outputs:
+        if not _is_defined(value):
+            raise Error(f"nothing defines the output '{value.name}'")
+
+
+def _is_defined(value: onnx_ir.Value) -> bool:
+    return value.producer() is not None or value.is_graph_input() or value.is_initializer()
+
+
+def _lift_constants(graph: onnx_ir.Graph) -> None:
+    names = Names(graph)
+    for node in graph:
+        if node.op_identifier() == ("", "Constant", ""):
+            [output] = node.outputs
+            name = names.fresh(output.name) if output.is_graph_output() else output.name
+            replace_outputs(node, [add_initializer(graph, name, constant_node_tensor(node))])

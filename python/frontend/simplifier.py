@@ -1,0 +1,157 @@
+"""Shape inference, constant folding, and the removal of repeated and dead nodes, in one sweep."""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import onnx_ir
+
+from kpad.frontend import geometry
+from kpad.frontend.constants import add_initializer, is_constant
+from kpad.frontend.facts import MAX_CONTENT, Fact, Op, Shape, Unsupported, fact_of
+from kpad.frontend.folding import NONDETERMINISTIC
+from kpad.frontend.functions import body_of, splice
+from kpad.frontend.graphs import Names, redirect_uses, remove_node, replace_outputs
+from kpad.frontend.inference import Inference, attribute_key, tensor_key
+from kpad.symbolic import product
+
+_SHAPE_ONLY = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile")
+
+
+def simplify(model: onnx_ir.Model, expand: Callable[[Op], bool] = lambda op: False) -> None:
+    """Afterwards values have types and shapes, in which equal dim names mean equal sizes.
+
+    A node for which `expand` holds is replaced by its definition in other ops, if it has one.
+    """
+    remove_dead_code(model.graph)
+    _Sweep(model, expand).run()
+    remove_dead_code(model.graph)
+
+
+def remove_dead_code(graph: onnx_ir.Graph) -> None:
+    for node in reversed(graph):
+        if not any(map(is_used, node.outputs)):
+            remove_node(node)
+    for name, value in list(graph.initializers.items()):
+        if is_constant(value) and not is_used(value):
+            del graph.initializers[name]
+
+
+def is_used(value: onnx_ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
+class _Sweep:
+    def __init__(self, model: onnx_ir.Model, expand: Callable[[Op], bool]) -> None:
+        self._model = model
+        self._graph = model.graph
+        self._expand = expand
+        self._names = Names(model.graph)
+        self._inference = Inference(model)
+        self._constants: dict[Hashable, onnx_ir.Value] = {}
+        self._nodes: dict[Hashable, onnx_ir.Node] = {}
+
+    def run(self) -> None:
+        for value in self._graph.initializers.values():
+            tensor = fact_of(value).tensor
+            if tensor is not None and tensor.size <= MAX_CONTENT:
+                first = self._constants.setdefault(tensor_key(tensor), value)
+                if first is not value:
+                    redirect_uses(value, first)
+        for node in self._graph:
+            self._visit(node)
+
+    def _visit(self, node: onnx_ir.Node) -> None:
+        op = self._inference.op(node)
+        if not node.domain and op.kind == "CastLike" and (dtype := op.fact(1).dtype):
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            node.attributes["to"] = onnx_ir.AttrInt64("to", dtype)
+            op = self._inference.op(node)
+        if not node.domain and op.kind == "If" and op.fact(0).tensor is not None:
+            self._splice(node, op.attr("then_branch" if op.array(0).all() else "else_branch"))
+            return
+        facts = self._inference.infer(op)
+        for value, fact in zip(node.outputs, facts, strict=True):
+            self._inference.record(value, fact)
+        if op.kind == "Identity" and node.outputs[0].is_graph_output():
+            return
+        if all(fact.tensor is not None for fact in facts):
+            replace_outputs(
+                node, [self._constant(*p) for p in zip(node.outputs, facts, strict=True)]
+            )
+        elif not node.domain and _changes_nothing(op, facts[0]):
+            replace_outputs(node, node.inputs[:1])
+        elif self._expand(op) and (body := body_of(op, self._model)) is not None:
+            self._splice(node, body)
+        else:
+            if not node.domain and op.kind == "Reshape":
+                self._make_target_constant(op, facts[0].shape)
+            self._merge_with_twin(node)
+
+    def _splice(self, node: onnx_ir.Node, body: onnx_ir.Graph) -> None:
+        for value in splice(node, body, self._names):
+            self._inference.record_constant(value)
+
+    def _constant(self, replaced: onnx_ir.Value, fact: Fact) -> onnx_ir.Value:
+        assert fact.tensor is not None
+        key = tensor_key(fact.tensor) if fact.tensor.size <= MAX_CONTENT else object()
+        if key not in self._constants:
+            name = self._names.fresh(f"{replaced.name}/folded")
+            self._constants[key] = add_initializer(self._graph, name, fact.tensor)
+            self._inference.record_constant(self._constants[key])
+        return self._constants[key]
+
+    def _make_target_constant(self, op: Op, shape: Shape | None) -> None:
+        """Spells dynamic sizes as 0 or -1, which leaves the nodes that computed them dead."""
+        source = op.fact(0).shape
+        if op.fact(1).content is None or shape is None or source is None or 0 in shape:
+            return
+        target = [
+            dim if isinstance(dim, int) else 0 if source[axis : axis + 1] == (dim,) else -1
+            for axis, dim in enumerate(shape)
+        ]
+        if target.count(-1) > 1 or product(source) != product(shape):
+            return
+        allow_zero = op.node.attributes.pop("allowzero", None)
+        if geometry.reshape_target(op, target) == shape:
+            fact = Fact(tensor=onnx_ir.Tensor(np.array(target, np.int64)))
+            op.node.replace_input_with(1, self._constant(op.node.outputs[0], fact))
+        elif allow_zero is not None:
+            op.node.attributes.add(allow_zero)
+
+    def _merge_with_twin(self, node: onnx_ir.Node) -> None:
+        is_known = not node.domain or node.op_identifier() in self._model.functions
+        if node.op_type in NONDETERMINISTIC or not is_known:
+            return
+        outputs = tuple(bool(value.name) for value in node.outputs)
+        key = (node.op_identifier(), attribute_key(node), outputs, *node.inputs)
+        twin = self._nodes.setdefault(key, node)
+        if twin is not node:
+            replace_outputs(node, twin.outputs)
+
+
+def _changes_nothing(op: Op, result: Fact) -> bool:
+    if not op.has(0) or any(map(is_used, op.node.outputs[1:])):
+        return False
+    source = op.fact(0)
+    if op.kind == "Identity":
+        return True
+    if source.shape is None or (source.dtype, source.shape) != (result.dtype, result.shape):
+        return False
+    try:
+        match op.kind:
+            case "Transpose":
+                return list(op.attr("perm", ())) == list(range(len(source.shape)))
+            case "Slice":
+                return all(span.step == 1 for span in geometry.slice_spans(op))
+            case "Pad":
+                return not any(op.ints(1))
+            case "Dropout":
+                return not op.has(2) or not op.array(2).any()
+            case "Concat" | "Max" | "Mean" | "Min" | "Sum":
+                return len(op.facts) == 1
+            case "Squeeze":
+                return result.size is not None
+    except Unsupported:
+        return False
+    return op.kind == "Cast" or op.kind in _SHAPE_ONLY
