@@ -1,0 +1,53 @@
+"""What the passes ask of an encoding. MLIR's bindings have no attribute interfaces."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
+
+from kpad.encodings.layout import Layout
+from kpad.symbolic import Dim
+
+
+@runtime_checkable
+class Serializable(Protocol):
+    """An encoding that can be given a layout in memory."""
+
+    @property
+    def is_resolved(self) -> bool: ...
+
+    @property
+    def layout(self) -> Layout:
+        """Only a resolved encoding has one."""
+        ...
+
+    def with_layout(self, layout: Layout) -> "Encoding":
+        """A resolved clone. `layout` is the target's choice, which an encoding may widen."""
+        ...
+
+    def storage_size(self, shape: Sequence[Dim], element_bytes: int) -> Dim:
+        """Bytes for a tensor of this shape, symbolic where the shape is."""
+        ...
+
+
+@runtime_checkable
+class Contraction(Protocol):
+    """An encoding on an operand of a contraction."""
+
+    @property
+    def reduction_dims(self) -> tuple[int, ...]:
+        """In the order of the contraction's loops."""
+        ...
+
+    def with_reduction_dims(self, dims: tuple[int, ...]) -> Self: ...
+
+
+class Encoding(Serializable, Contraction, Protocol):
+    """Spelled `#<name><{<fields>}>`. Fields are integers or tuples of them."""
+
+    name: ClassVar[str]
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """Raises ValueError, with the cause, for bad fields."""
+        ...
+
+    def fields(self) -> dict[str, Any]: ...

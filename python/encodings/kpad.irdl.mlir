@@ -1,0 +1,26 @@
+// The kpad dialect. `iree-opt --irdl-file=kpad.irdl.mlir` checks IR against it.
+// IRDL cannot relate an encoding to its tensor's shape; verify.py checks that.
+irdl.dialect @kpad {
+  // #kpad.matmul_k<{k_dims = [1]}>: the dims that a contraction sums over.
+  irdl.attribute @matmul_k {
+    %fields = irdl.base "#builtin.dictionary"
+    irdl.parameters(fields: %fields)
+  }
+  // #kpad.layout<{k_dims = [1], zeros = 6, gap = 16}>: matmul_k, resolved for a target.
+  irdl.attribute @layout {
+    %fields = irdl.base "#builtin.dictionary"
+    irdl.parameters(fields: %fields)
+  }
+  irdl.operation @set_encoding {
+    %plain = irdl.base "!builtin.tensor"
+    %encoded = irdl.base "!builtin.tensor"
+    irdl.operands(source: %plain)
+    irdl.results(result: %encoded)
+  }
+  irdl.operation @unset_encoding {
+    %encoded = irdl.base "!builtin.tensor"
+    %plain = irdl.base "!builtin.tensor"
+    irdl.operands(source: %encoded)
+    irdl.results(result: %plain)
+  }
+}

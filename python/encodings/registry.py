@@ -1,0 +1,77 @@
+"""Converts between encodings and the attributes that spell them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+from iree.compiler import ir
+
+from kpad.encodings.interfaces import Encoding
+from kpad.errors import Error
+
+_CLASSES: dict[str, type[Encoding]] = {}
+
+EncodingClass = TypeVar("EncodingClass", bound=type[Encoding])
+
+
+def register_encoding(cls: EncodingClass) -> EncodingClass:
+    """A class decorator that lets the passes read and write `#<cls.name><{...}>`."""
+    _CLASSES[cls.name] = cls
+    _parse.cache_clear()
+    return cls
+
+
+def encoding_class(name: str) -> type[Encoding]:
+    if name not in _CLASSES:
+        raise Error(f"unknown encoding '{name}'; the known ones are {', '.join(_CLASSES)}")
+    return _CLASSES[name]
+
+
+def encoding_of(tensor_type: ir.Type) -> Encoding | None:
+    """None for a plain tensor and for another dialect's encoding. ValueError if it is malformed."""
+    if not isinstance(tensor_type, ir.RankedTensorType):
+        return None
+    attribute = tensor_type.encoding
+    if not isinstance(attribute, ir.OpaqueAttr):
+        return None
+    return _parse(attribute.dialect_namespace, attribute.data.decode())
+
+
+def encoded_type(
+    tensor_type: ir.Type, encoding: Encoding | None, shape: Sequence[int] | None = None
+) -> ir.Type:
+    """`tensor_type` with another encoding, or with none."""
+    context, attribute = tensor_type.context, None
+    if encoding is not None:
+        fields = ", ".join(
+            f"{key} = {list(value) if isinstance(value, tuple) else value}"
+            for key, value in encoding.fields().items()
+        )
+        attribute = ir.Attribute.parse(f"#{encoding.name}<{{{fields}}}>", context)
+    sizes = tensor_type.shape if shape is None else list(shape)
+    where = ir.Location.unknown(context)
+    return ir.RankedTensorType.get(sizes, tensor_type.element_type, attribute, loc=where)
+
+
+@cache
+def _parse(dialect: str, data: str) -> Encoding | None:
+    """An unregistered attribute is opaque text: MLIR parses the dictionary in its brackets."""
+    mnemonic, _, parameters = data.partition("<")
+    name = f"{dialect}.{mnemonic.strip()}"
+    if name not in _CLASSES:
+        if dialect == "kpad":
+            raise ValueError(f"unknown encoding #{name}")
+        return None
+    try:
+        fields = ir.DictAttr(ir.Attribute.parse(parameters.rstrip().removesuffix(">"), ir.Context()))
+    except (ir.MLIRError, ValueError):
+        raise ValueError(f"expected a dictionary, as in #{name}<{{k_dims = [1]}}>") from None
+    return _CLASSES[name].from_fields({field.name: _to_python(field.attr) for field in fields})
+
+
+def _to_python(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.IntegerAttr):
+        return attribute.value
+    if isinstance(attribute, ir.ArrayAttr) and all(isinstance(a, ir.IntegerAttr) for a in attribute):
+        return tuple(item.value for item in attribute)
+    raise ValueError(f"{attribute} is neither an integer nor a list of integers")

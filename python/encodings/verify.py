@@ -1,0 +1,71 @@
+"""Checks the kpad dialect, which MLIR sees only as unregistered ops and opaque attributes."""
+
+from collections.abc import Iterator
+
+from iree.compiler import ir
+
+from kpad.encodings.interfaces import Encoding
+from kpad.encodings.registry import encoded_type, encoding_of
+from kpad.ir.locations import error_at
+from kpad.ir.ops import SET_ENCODING, UNSET_ENCODING, find_ops, is_tensor
+
+
+def verify_and_normalize(root: ir.Operation) -> None:
+    """Also respells each encoding one way, because MLIR compares opaque attributes as text."""
+    for op in find_ops(root):
+        try:
+            for value in _values_defined_by(op):
+                value.set_type(_normalized(value.type))
+            if "function_type" in op.attributes:
+                function = op.attributes["function_type"].value
+                sides = [list(map(_normalized, s)) for s in (function.inputs, function.results)]
+                op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*sides))
+            if op.name.startswith("kpad."):
+                _check_op(op)
+        except ValueError as problem:
+            raise error_at(op, str(problem)) from None
+
+
+def _values_defined_by(op: ir.Operation) -> Iterator[ir.Value]:
+    yield from op.results
+    for region in op.regions:
+        for block in region:
+            yield from block.arguments
+
+
+def _normalized(value_type: ir.Type) -> ir.Type:
+    encoding = encoding_of(value_type)
+    if encoding is None:
+        return value_type
+    _check_encoding(encoding, encoded_type(value_type, None))
+    return encoded_type(value_type, encoding)
+
+
+def _check_encoding(encoding: Encoding, plain: ir.Type) -> None:
+    dims = list(encoding.reduction_dims)
+    if not all(0 <= dim < plain.rank for dim in dims):
+        raise ValueError(f"k_dims = {dims} is out of range for {plain}, of rank {plain.rank}")
+    if len(set(dims)) != len(dims):
+        raise ValueError(f"k_dims = {dims} names a dim twice")
+    if not encoding.is_resolved or (layout := encoding.layout).is_plain:
+        return
+    if not dims or plain.is_dynamic_dim(dims[-1]):
+        raise ValueError(f"padding needs a static last k dim, and {plain} has k_dims = {dims}")
+    if layout.panel and (layout.panel_dim in dims or layout.panel_dim >= plain.rank):
+        raise ValueError(f"panel_dim = {layout.panel_dim} must be a dim of {plain} that is not k")
+
+
+def _check_op(op: ir.Operation) -> None:
+    if op.name not in (SET_ENCODING, UNSET_ENCODING):
+        raise ValueError(f"unknown op '{op.name}'")
+    values = [*op.operands, *op.results]
+    if (len(op.operands), len(op.results)) != (1, 1) or not all(map(is_tensor, values)):
+        raise ValueError(f"{op.name} takes one ranked tensor and gives one")
+    plain, encoded = (v.type for v in (values if op.name == SET_ENCODING else values[::-1]))
+    sides = ("source", "result") if op.name == SET_ENCODING else ("result", "source")
+    if plain.encoding is not None:
+        raise ValueError(f"the {sides[0]} of {op.name} must be plain, but is {plain}")
+    if encoding_of(encoded) is None:
+        raise ValueError(f"the {sides[1]} of {op.name} needs an encoding, but is {encoded}")
+    if encoded_type(encoded, None) != plain:
+        raise ValueError(f"{op.name} cannot change {plain} into {encoded_type(encoded, None)}")

@@ -1,0 +1,109 @@
+"""Walking and editing operations. Everything here takes and gives `ir.Operation`, never a view."""
+
+from collections.abc import Iterable, Sequence
+
+from iree.compiler import ir
+
+COLLAPSE, EXPAND = "tensor.collapse_shape", "tensor.expand_shape"
+RESHAPES = (COLLAPSE, EXPAND)
+SET_ENCODING, UNSET_ENCODING = "kpad.set_encoding", "kpad.unset_encoding"
+REGION = "flow.dispatch.region"
+
+
+def producer(value: ir.Value, *names: str) -> ir.Operation | None:
+    """The op that defines `value`, if there is one and it has one of `names` (any, if none)."""
+    if isinstance(value.owner, ir.Block):
+        return None
+    op = value.owner.operation
+    return op if not names or op.name in names else None
+
+
+def users(value: ir.Value) -> list[ir.Operation]:
+    return list(dict.fromkeys(use.owner.operation for use in value.uses))
+
+
+def is_used(value: ir.Value) -> bool:
+    return next(iter(value.uses), None) is not None
+
+
+def ops_of(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block]
+
+
+def body_of(op: ir.Operation) -> ir.Block:
+    return op.regions[0].blocks[0]
+
+
+def terminator_of(op: ir.Operation) -> ir.Operation:
+    return body_of(op).operations[-1].operation
+
+
+def find_ops(root: ir.Operation, *names: str) -> list[ir.Operation]:
+    """The ops under `root` with one of `names` (all, if none), outer and earlier ones first."""
+    found: list[ir.Operation] = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if not names or op.name in names:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def values_read_by(op: ir.Operation) -> list[ir.Value]:
+    """Its operands, and the outer values that its body refers to."""
+    if not op.regions:
+        return list(op.operands)
+    nested = find_ops(op)
+    defined = {result for inner in nested for result in inner.results}
+    for inner in nested:
+        defined.update(a for region in inner.regions for block in region for a in block.arguments)
+    read = dict.fromkeys(value for inner in nested for value in inner.operands)
+    return [value for value in read if value not in defined]
+
+
+def is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.RankedTensorType)
+
+
+def element_type(value: ir.Value) -> ir.Type:
+    return value.type.element_type if isinstance(value.type, ir.ShapedType) else value.type
+
+
+def element_bytes(element: ir.Type) -> int:
+    """Bytes in memory. IREE gives a bool a whole byte."""
+    if isinstance(element, ir.ComplexType):
+        return 2 * element_bytes(element.element_type)
+    return 8 if isinstance(element, ir.IndexType) else -(-int(element.width) // 8)
+
+
+def integers(attribute: Iterable[ir.Attribute | int]) -> list[int]:
+    return [item if isinstance(item, int) else item.value for item in attribute]
+
+
+def reassociation_of(reshape: ir.Operation) -> list[list[int]]:
+    return [integers(group) for group in reshape.attributes["reassociation"]]
+
+
+def create_like(op: ir.Operation, result: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
+    """The same op, with no regions, on other operands."""
+    attributes = {name: op.attributes[name] for name in op.attributes}
+    return ir.Operation.create(op.name, [result], list(operands), attributes).result
+
+
+def replace_op(op: ir.Operation, *values: ir.Value) -> None:
+    for result, value in zip(op.results, values, strict=True):
+        result.replace_all_uses_with(value)
+    op.erase()
+
+
+_PURE_PREFIXES = ("arith.", "math.", "tensor.", "linalg.", "kpad.", "flow.tensor.constant")
+
+
+def erase_dead_ops(root: ir.Operation) -> None:
+    """Unlike MLIR's own clean-up, this also knows that kpad's ops have no effects."""
+    for op in reversed(find_ops(root)):
+        pure = op.name.startswith(_PURE_PREFIXES) or op.name == REGION
+        if pure and op.results and not any(map(is_used, op.results)):
+            op.erase()

@@ -1,0 +1,27 @@
+"""What the compiler needs to know about a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    lanes: int  # f32 elements in a register
+    tile_rows: int  # the largest tile of accumulators that leaves registers for the operands
+    tile_vectors: int
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    driver: str
+    flags: tuple[str, ...]  # for iree-compile
+    cache_line: int  # bytes
+    conflict_stride: int  # rows a multiple of this many bytes apart compete for few cache sets
+    k_tile_bytes: int = 1  # how much of k one instruction consumes
+    vectors: VectorUnit | None = None  # None where IREE generates every kernel
+    architecture: str = ""
+    cpu_features: tuple[str, ...] = ()
+
+    @property
+    def fingerprint(self) -> str:
+        return repr(self)
