@@ -1,5 +1,24 @@
 """kpad: a compiler for neural networks."""
 
+from typing import TYPE_CHECKING, Any
+
 from kpad.errors import Error
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from kpad.api import compile, load
+    from kpad.runtime.model import Model
+
+__all__ = ["Error", "Model", "compile", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that a compiler stage does not load the runtime.
+    if name in __all__:
+        from kpad import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'kpad' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,159 @@
+"""`kpad.compile` and `kpad.load`. The compiler is imported only when the cache has no answer."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+
+from kpad.errors import Error
+from kpad.program import Program
+from kpad.runtime.artifact import Artifact, is_artifact
+from kpad.runtime.cache import cached, stamp
+from kpad.runtime.devices import thread_count
+from kpad.runtime.model import Model, start_model
+from kpad.targets import find_target
+
+if TYPE_CHECKING:
+    import onnx
+
+__all__ = ["Model", "compile", "load"]
+
+Padding: TypeAlias = Literal["auto", "always", "never"]
+Progress: TypeAlias = Callable[[str], None]
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+
+
+def silent(message: str) -> None:
+    """The `Progress` that shows nothing."""
+
+
+def compile(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    target: str = "cpu",
+    threads: int | None = None,
+    *,
+    shapes: Shapes | None = None,
+    padding: Padding = "auto",
+) -> Model:
+    """Compiles an ONNX model or a linalg .mlir file, or finds the result in the cache.
+
+    `shapes` fixes the shapes of the inputs that it names; other dims stay dynamic.
+    `threads` defaults to every core that the process may use.
+    """
+    threads = thread_count(threads)
+    source = Path(model) if isinstance(model, str | os.PathLike) else model
+    artifact = compile_artifact(source, target=target, shapes=shapes, padding=padding)
+    name = str(source) if isinstance(source, Path) else source.graph.name or "model"
+    return (start_model if target == "cpu" else Model)(artifact, threads, name)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Loads what `Model.save` or `kpad compile` wrote."""
+    threads = thread_count(threads)
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"kpad.load takes a path, not {type(path).__name__}")
+    return start_model(load_artifact(Path(path)), threads, os.fspath(path))
+
+
+def compile_artifact(
+    source: Path | onnx.ModelProto,
+    *,
+    target: str = "cpu",
+    shapes: Shapes | None = None,
+    padding: Padding = "auto",
+    progress: Progress = silent,
+) -> Artifact:
+    if padding not in get_args(Padding):
+        raise Error(f"padding is {padding!r}; it must be one of {', '.join(get_args(Padding))}")
+    fixed = _checked_shapes(shapes or {})
+
+    def build() -> Program:
+        from kpad.pipelines.compiler import compile_program
+
+        return compile_program(
+            source, target=target, shapes=fixed or None, padding=padding, progress=progress
+        )
+
+    def data_files() -> list[Path]:
+        progress("loading the compiler")
+        return _external_files(source)
+
+    options = [target, find_target(target).fingerprint, sorted(fixed.items()), padding]
+    return cached([_identity(source), options], build, data_files)
+
+
+def load_artifact(path: Path, progress: Progress = silent) -> Artifact:
+    artifact = Artifact(path)
+    if not artifact.needs_recompiling:
+        return artifact
+
+    def build() -> Program:
+        progress(f"compiling again what IREE {artifact.iree_version} compiled")
+        from kpad.pipelines.compiler import recompile
+
+        return recompile(artifact.program())
+
+    return cached(["recompiled", stamp(path), find_target(artifact.target).fingerprint], build)
+
+
+def _identity(source: Path | onnx.ModelProto) -> object:
+    if isinstance(source, Path):
+        identity = stamp(source)
+        if is_artifact(source):
+            raise Error(f"{source}: it is a compiled artifact; use `kpad run` or kpad.load")
+        return identity
+    if type(source).__name__ != "ModelProto":
+        raise Error(f"kpad.compile takes a path or an onnx.ModelProto, not {type(source).__name__}")
+    from google.protobuf.message import EncodeError
+
+    try:
+        return hashlib.sha256(source.SerializeToString()).hexdigest()
+    except (EncodeError, ValueError):
+        raise Error(
+            "the ModelProto is over protobuf's limit of 2 GB; "
+            "save it with external data and pass its path"
+        ) from None
+
+
+def _checked_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
+    try:
+        fixed = {str(name): tuple(map(operator.index, dims)) for name, dims in shapes.items()}
+        if all(0 <= dim < 1 << 63 for dims in fixed.values() for dim in dims):
+            return fixed
+    except (TypeError, AttributeError):
+        pass
+    raise Error(f"shapes is {shapes!r}; it must map input names to sizes, as {{'x': (1, 128)}}")
+
+
+def _external_files(source: Path | onnx.ModelProto) -> list[Path]:
+    """The files that hold a model's weights, which must be watched as the model is."""
+
+    from kpad.frontend.reader import _parse
+
+    def tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+        for attribute in (attribute for node in nodes for attribute in node.attribute):
+            if attribute.type == attribute.TENSOR:
+                yield attribute.t
+            elif attribute.type == attribute.GRAPH:
+                yield from (*attribute.g.initializer, *tensors(attribute.g.node))
+
+    folder = Path()
+    if isinstance(source, Path):
+        if source.suffix.lower() == ".mlir":
+            return []
+        try:
+            folder, source = source.parent, _parse(source)
+        except (Error, OSError):
+            return []  # the compiler will say what is wrong
+    nodes = [*source.graph.node, *(node for function in source.functions for node in function.node)]
+    files = {
+        folder / entry.value
+        for tensor in (*source.graph.initializer, *tensors(nodes))
+        for entry in tensor.external_data
+        if entry.key == "location" and isinstance(entry.value, str)
+    }
+    return sorted(filter(os.path.isfile, files))

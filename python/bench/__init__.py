@@ -1,0 +1,1 @@
+"""Checking and timing a model against other engines, and profiling it."""

@@ -1,0 +1,254 @@
+"""Checks kpad's outputs against its peers', then times them all in interleaved rounds."""
+
+import contextlib
+import platform
+import re
+import statistics
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kpad.api import Progress, silent
+from kpad.bench.engines import LIBRARY_PEERS, PEERS, Feeds, is_installed
+from kpad.bench.tables import markdown_table, milliseconds
+from kpad.bench.worker import Worker
+from kpad.errors import Error
+from kpad.runtime.artifact import Artifact
+from kpad.runtime.feeds import shape_text
+from kpad.weights import Array
+
+ROUNDS = 9
+TURN_SECONDS = 0.15
+# Beyond these an answer is wrong, not just rounded in another order.
+_TOLERANCE = 1e-3
+_NARROW_FLOAT_TOLERANCE = 3e-2
+
+
+@dataclass
+class Result:
+    engine: str
+    failure: str | None = None
+    error: float | None = None  # against the reference, relative to its largest value
+    load_seconds: float | None = None
+    peak_bytes: int | None = None
+    round_seconds: list[float] = field(default_factory=list)  # the median call of each round
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.round_seconds)
+
+    @property
+    def spread(self) -> float:
+        """The rounds' interquartile range, as a share of their median."""
+        low, high = np.percentile(self.round_seconds, [25, 75])
+        return float(high - low) / self.seconds
+
+
+@dataclass
+class Comparison:
+    threads: int
+    shapes: dict[str, tuple[int, ...]]
+    results: dict[str, Result]  # kpad is first
+    reference: str | None = None  # what the outputs were checked against
+
+    @property
+    def kpad(self) -> Result:
+        return self.results["kpad"]
+
+    @property
+    def fastest_peer(self) -> Result | None:
+        peers = [r for r in self.results.values() if r.engine in PEERS and not r.failure]
+        return min(peers, key=lambda result: result.seconds, default=None)
+
+    def to_json(self) -> dict[str, Any]:
+        def timing(result: Result) -> dict[str, float]:
+            if result.failure:
+                return {}
+            ratio = result.seconds / self.kpad.seconds
+            return {"median_seconds": result.seconds, "spread": result.spread, "ratio": ratio}
+
+        return {
+            "cpu": cpu_name(),
+            "threads": self.threads,
+            "shapes": self.shapes,
+            "reference": self.reference,
+            "engines": [{**vars(result), **timing(result)} for result in self.results.values()],
+        }
+
+    def to_text(self) -> str:
+        timed = [result for result in self.results.values() if not result.failure]
+        header = ["engine", "median ms", "spread", "time / kpad's", "error"]
+        rows = [
+            [
+                result.engine,
+                milliseconds(result.seconds),
+                f"{result.spread:.1%}",
+                f"{result.seconds / self.kpad.seconds:.2f}x",
+                "-" if result.error is None else f"{result.error:.1e}",
+            ]
+            for result in timed
+        ]
+        if self.kpad.peak_bytes:
+            header.append("peak MB")
+            for row, result in zip(rows, timed, strict=True):
+                row.append(f"{(result.peak_bytes or 0) / 1e6:.0f}")
+        shapes = "".join(f", {name!r} {shape_text(shape)}" for name, shape in self.shapes.items())
+        return "\n".join(
+            [
+                f"{cpu_name()}, {self.threads} thread{'s' * (self.threads > 1)}{shapes}",
+                "",
+                markdown_table(header, rows),
+                "",
+                f"Errors are against {self.reference}, relative to its largest output."
+                if self.reference
+                else "The outputs were not checked: no peer ran.",
+                *(f"{r.engine} failed: {r.failure}" for r in self.results.values() if r.failure),
+            ]
+        )
+
+
+def compare(
+    artifact: Artifact,
+    source: Path | None,
+    feeds: Feeds,
+    *,
+    threads: int,
+    peers: Sequence[str],
+    variants: Mapping[str, Artifact] | None = None,
+    expected: tuple[str, list[Array]] | None = None,
+    memory: bool = False,
+    rounds: int = ROUNDS,
+    progress: Progress = silent,
+) -> Comparison:
+    """Times `artifact` beside `peers`, which read `source`, and beside other builds of kpad's.
+
+    The outputs must match `expected`, a name and its arrays, or else the first peer that runs.
+    """
+    artifacts = {"kpad": artifact, **(variants or {})}
+    results = {name: Result(name) for name in [*artifacts, *(p for p in PEERS if p in peers)]}
+    shapes = {name: array.shape for name, array in feeds.items()}
+    comparison = Comparison(threads, shapes, results)
+    workers: dict[str, Worker] = {}
+    outputs: dict[str, list[Array]] = {}
+
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kpad-bench-")))
+        for name, result in results.items():
+            progress(f"preparing {name}")
+            with _failure_noted(result):
+                if name in artifacts:
+                    engine, path = "kpad", _saved(artifacts[name], scratch / f"{name}.kpad")
+                else:
+                    engine, path = name, _peer_file(name, artifact, source, feeds, scratch)
+                worker = workers[name] = stack.enter_context(contextlib.closing(Worker()))
+                result.load_seconds = worker.load(engine, path, feeds, threads)
+                result.peak_bytes = worker.peak_memory() if memory else None
+                outputs[name] = worker.outputs()
+        _check(comparison, outputs, expected)
+
+        progress(f"timing {rounds} rounds")
+        names = list(outputs)
+        for turn in range(rounds):
+            first = turn % len(names)
+            for name in names[first:] + names[:first]:
+                if not results[name].failure:
+                    with _failure_noted(results[name]):
+                        times = workers[name].take_turn(TURN_SECONDS)
+                        results[name].round_seconds.append(statistics.median(times))
+    return comparison
+
+
+def relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+    """The worst difference in any output, relative to that output's largest finite value."""
+    if [array.shape for array in actual] != [array.shape for array in expected]:
+        return float("inf")
+    worst = 0.0
+    for got, want in zip(actual, expected, strict=True):
+        wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        got, want = got.astype(wide), want.astype(wide)
+        finite = np.isfinite(want)
+        same_elsewhere = np.array_equal(got[~finite], want[~finite], equal_nan=True)
+        if not same_elsewhere or not np.isfinite(got[finite]).all():
+            return float("inf")
+        largest = np.abs(want[finite]).max(initial=0) or 1
+        worst = max(worst, float(np.abs(got[finite] - want[finite]).max(initial=0) / largest))
+    return worst
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def _check(
+    comparison: Comparison,
+    outputs: dict[str, list[Array]],
+    expected: tuple[str, list[Array]] | None,
+) -> None:
+    expected = expected or next(((name, outputs[name]) for name in PEERS if name in outputs), None)
+    if expected is None:
+        return
+    comparison.reference, arrays = expected
+    narrow = any(a.dtype.kind not in "biu" and a.itemsize < 4 for a in outputs["kpad"])
+    tolerance = _NARROW_FLOAT_TOLERANCE if narrow else _TOLERANCE
+    for name in outputs.keys() - {comparison.reference}:
+        error = relative_error(outputs[name], arrays)
+        with _failure_noted(comparison.results[name]):
+            if error > tolerance:
+                raise Error(
+                    f"{name}'s outputs differ from those of {comparison.reference} "
+                    f"by {error:.1e} of the largest value"
+                )
+            comparison.results[name].error = error
+
+
+@contextlib.contextmanager
+def _failure_noted(result: Result) -> Iterator[None]:
+    """A peer may fail in any way, and the others are still timed."""
+    try:
+        yield
+    except Exception as failure:
+        if result.engine not in PEERS:
+            raise
+        result.failure = " ".join(str(failure).split())[:300] or repr(failure)
+
+
+def _saved(artifact: Artifact, fallback: Path) -> Path:
+    if artifact.path.is_file():
+        return artifact.path
+    artifact.save(fallback)
+    return fallback
+
+
+def _peer_file(
+    peer: str, artifact: Artifact, source: Path | None, feeds: Feeds, scratch: Path
+) -> Path:
+    if not is_installed(peer):
+        raise Error(f"it is not installed; `pip install {peer}` adds it")
+    if source is None:
+        raise Error("it cannot read a kpad artifact; give the model instead")
+    if source.suffix.lower() == ".mlir":
+        if peer in LIBRARY_PEERS:
+            raise Error("it cannot read MLIR")
+    elif source.suffix.lower() != ".onnx":
+        source = _as_binary(source, scratch / "model.onnx")
+    if peer in LIBRARY_PEERS:
+        return source
+    from kpad.bench.stock_iree import compile_stock
+
+    compile_stock(peer, source, artifact.signature, feeds, scratch / f"{peer}.kpad")
+    return scratch / f"{peer}.kpad"
+
+
+def _as_binary(source: Path, path: Path) -> Path:
+    import onnx
+
+    if not path.exists():
+        onnx.save(onnx.load(source), path)
+    return path

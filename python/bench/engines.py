@@ -1,0 +1,90 @@
+"""Each engine, loaded with its best settings for one set of inputs."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+from kpad.api import load
+from kpad.runtime.arrays import dtype_named
+from kpad.runtime.artifact import Artifact
+from kpad.runtime.devices import get_device
+from kpad.runtime.session import Session
+from kpad.weights import Array
+
+Feeds: TypeAlias = dict[str, Array]
+Call: TypeAlias = Callable[[], list[Array]]
+
+
+def _kpad(path: Path, feeds: Feeds, threads: int) -> Call:
+    model = load(path, threads)
+    return lambda: model.run(None, feeds)
+
+
+def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Call:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    sizes = {
+        dim: size
+        for spec in session.get_inputs()
+        for dim, size in zip(spec.shape, feeds[spec.name].shape, strict=False)
+        if isinstance(dim, str)
+    }
+    if sizes:  # with the sizes known it folds the shape arithmetic
+        del session
+        for dim, size in sizes.items():
+            options.add_free_dimension_override_by_name(dim, size)
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, feeds)
+
+
+def _openvino(path: Path, feeds: Feeds, threads: int) -> Call:
+    sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # it sends telemetry
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    arguments = [next(feeds[n] for n in port.get_names() if n in feeds) for port in model.inputs]
+    model.reshape({i: openvino.PartialShape(list(a.shape)) for i, a in enumerate(arguments)})
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",  # else it computes in bf16 where the CPU has it
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    for position, argument in enumerate(arguments):
+        shared = bool(argument.ndim and argument.size)
+        request.set_input_tensor(position, openvino.Tensor(argument, shared_memory=shared))
+    return lambda: list(request.infer(share_outputs=True).to_tuple())
+
+
+def _stock_iree(path: Path, feeds: Feeds, threads: int) -> Call:
+    """`path` is an artifact from `compile_stock`. It runs without kpad's input checks."""
+    artifact = Artifact(path)
+    signature = artifact.signature
+    types = [dtype_named(spec.dtype) for spec in signature.outputs]
+    session = Session(get_device("local", threads), artifact.module, signature.entry, {}, types)
+    arguments = [feeds[spec.name] for spec in signature.inputs]
+    return lambda: session(arguments)
+
+
+ENGINES: dict[str, Callable[[Path, Feeds, int], Call]] = {
+    "kpad": _kpad,
+    "onnxruntime": _onnxruntime,
+    "openvino": _openvino,
+    "iree": _stock_iree,
+    "iree-data-tiling": _stock_iree,
+}
+LIBRARY_PEERS = ("onnxruntime", "openvino")
+PEERS = tuple(name for name in ENGINES if name != "kpad")
+
+
+def is_installed(peer: str) -> bool:
+    return peer not in LIBRARY_PEERS or importlib.util.find_spec(peer) is not None

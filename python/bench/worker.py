@@ -1,0 +1,121 @@
+"""One engine in a process of its own, where its crash, its threads and its memory are its own."""
+
+import gc
+import multiprocessing
+import re
+import signal
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kpad.bench.engines import ENGINES, Call, Feeds
+from kpad.errors import Error
+from kpad.runtime.arrays import aligned_bytes, bytes_of, dtype_named
+from kpad.weights import Array
+
+T = TypeVar("T")
+_WARM_UP_SECONDS = 0.02
+_call: Call  # set in the worker
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._pool = ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _end_quietly_on_interrupt
+        )
+
+    def load(self, engine: str, path: Path, feeds: Feeds, threads: int) -> float:
+        """Returns the seconds that loading took, the engine's own import included."""
+        raw = {name: (a.dtype.name, a.shape, bytes_of(a)) for name, a in feeds.items()}
+        return self._ask(_load, engine, path, raw, threads)
+
+    def peak_memory(self) -> int | None:
+        """The most resident bytes during three calls, where the system can tell."""
+        return self._ask(_peak_memory)
+
+    def outputs(self) -> list[Array]:
+        return self._ask(_outputs)
+
+    def take_turn(self, seconds: float) -> list[float]:
+        """Times calls for that long, and returns once the engine's threads have gone to sleep."""
+        return self._ask(_take_turn, seconds)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _ask(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return self._pool.submit(_guarded, function, *arguments).result()
+        except BrokenProcessPool:
+            raise Error("its process crashed") from None
+
+
+def _end_quietly_on_interrupt() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _guarded(function: Callable[..., T], *arguments: Any) -> T:
+    try:
+        result = function(*arguments)
+    except Exception as failure:  # each peer has exceptions of its own, and few can be pickled
+        raise Error(str(failure) or repr(failure)) from None
+    _wait_until_idle()
+    return result
+
+
+def _load(
+    engine: str, path: Path, raw: dict[str, tuple[str, tuple[int, ...], Array]], threads: int
+) -> float:
+    global _call
+    feeds: Feeds = {}
+    for name, (dtype, shape, data) in raw.items():
+        storage = aligned_bytes(data.size)
+        storage[:] = data
+        feeds[name] = np.ndarray(shape, dtype_named(dtype), storage.data)
+    start = time.perf_counter()
+    _call = ENGINES[engine](path, feeds, threads)
+    return time.perf_counter() - start
+
+
+def _peak_memory() -> int | None:
+    gc.collect()
+    try:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    except OSError:
+        return None
+    for _ in range(3):
+        _call()
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else None
+
+
+def _outputs() -> list[Array]:
+    return [np.array(output) for output in _call()]
+
+
+def _take_turn(seconds: float) -> list[float]:
+    _time_calls(_WARM_UP_SECONDS)
+    return _time_calls(seconds)
+
+
+def _time_calls(seconds: float) -> list[float]:
+    times: list[float] = []
+    stop = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < stop or not times:
+        _call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def _wait_until_idle() -> None:
+    """Thread pools spin for a while after a call, which would slow the next engine."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return

@@ -1,0 +1,1 @@
+"""The `kpad` and `kpad-opt` commands."""

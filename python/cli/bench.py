@@ -1,0 +1,64 @@
+"""`kpad bench`."""
+
+import json
+from argparse import Namespace
+from collections.abc import Sequence
+
+from kpad.bench.compare import compare
+from kpad.bench.engines import LIBRARY_PEERS, PEERS, is_installed
+from kpad.bench.inputs import seeded_inputs
+from kpad.cli.common import by_name, check_output, open_model, progress_on_stderr
+from kpad.errors import Error
+from kpad.runtime.artifact import is_artifact
+from kpad.runtime.devices import thread_count
+from kpad.runtime.files import atomic_write
+from kpad.runtime.model import start_model
+
+
+def main(arguments: Namespace) -> None:
+    check_output(arguments.json, arguments.model)
+    threads = thread_count(arguments.threads)
+    source = None if is_artifact(arguments.model) else arguments.model
+    if source is None or arguments.profile:
+        usual = []
+    else:
+        usual = [p for p in PEERS if p not in LIBRARY_PEERS or source.suffix.lower() != ".mlir"]
+    peers = choose_peers(arguments.peers, usual)
+
+    with progress_on_stderr() as progress:
+        artifact = open_model(arguments.model, arguments.padding, progress)
+        feeds = seeded_inputs(artifact, by_name("--shape", arguments.shape))
+        # A fault shows here under the model's own name, and before any peer is prepared.
+        start_model(artifact, threads, str(arguments.model)).run(None, feeds)
+        comparison = compare(
+            artifact,
+            source,
+            feeds,
+            threads=threads,
+            peers=peers,
+            memory=arguments.memory,
+            rounds=arguments.rounds,
+            progress=progress,
+        )
+        text, data = comparison.to_text(), {"model": str(arguments.model), **comparison.to_json()}
+        if arguments.profile:
+            progress("profiling")
+            from kpad.bench.profiling import profile
+
+            measured = profile(artifact, feeds, threads)
+            text += f"\n\n{measured.to_text()}"
+            data["profile"] = measured.to_json()
+    print(text)
+    if arguments.json:
+        with atomic_write(arguments.json) as file:
+            file.write(json.dumps(data, indent=2).encode() + b"\n")
+
+
+def choose_peers(option: str | None, usual: Sequence[str]) -> list[str]:
+    if option is None:
+        return [peer for peer in usual if is_installed(peer)]
+    peers = [] if option == "none" else option.replace(",", " ").split()
+    for peer in peers:
+        if peer not in PEERS:
+            raise Error(f"--peers names {peer!r}; it takes {', '.join(PEERS)}, or none")
+    return peers

@@ -1,0 +1,62 @@
+"""What the commands share."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from kpad.api import Padding, Progress, compile_artifact, load_artifact
+from kpad.errors import Error
+from kpad.runtime.artifact import Artifact, is_artifact
+from kpad.runtime.files import check_writable
+
+T = TypeVar("T")
+
+
+@contextmanager
+def progress_on_stderr() -> Iterator[Progress]:
+    """A spinner in a terminal, and a line for each step elsewhere."""
+    if not sys.stderr.isatty():
+        yield lambda step: print(f"kpad: {step}", file=sys.stderr, flush=True)
+        return
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.SpinnerColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,  # it shares the cores with what is being timed
+    ) as display:
+        task = display.add_task("", total=None)
+        yield lambda step: display.update(task, description=step)
+
+
+def open_model(path: Path, padding: Padding, progress: Progress) -> Artifact:
+    """An artifact as it is, or a model compiled for this machine with its dims dynamic."""
+    if not is_artifact(path):
+        return compile_artifact(path, padding=padding, progress=progress)
+    if padding != "auto":
+        raise Error(f"{path}: it is compiled already, so --padding cannot change it")
+    return load_artifact(path, progress)
+
+
+def by_name(option: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
+    values: dict[str, T] = {}
+    for name, value in pairs:
+        if name in values:
+            raise Error(f"{option} names {name!r} twice")
+        values[name] = value
+    return values
+
+
+def check_output(output: Path | None, model: Path) -> None:
+    if output is None:
+        return
+    check_writable(output)
+    if os.path.exists(output) and os.path.exists(model) and output.samefile(model):
+        raise Error(f"{output}: the output would overwrite the model")

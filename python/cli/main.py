@@ -1,0 +1,126 @@
+"""The `kpad` command: its arguments, and how it ends."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from kpad.errors import Error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        # Each command imports only what it needs: `run` on an artifact loads no compiler.
+        importlib.import_module(f"kpad.cli.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except Error as failure:
+        print(f"kpad: error: {failure}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print("kpad: error: out of memory", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, equals, sizes = text.rpartition("=")
+    dims = sizes.lower().replace(",", "x").split("x") if sizes else []
+    if not equals or not all(dim.strip().isdecimal() for dim in dims):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like input_ids=1x128")
+    return name, tuple(map(int, dims))
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kpad", description="A compiler for neural networks.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str, model: str | None = None) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose)
+        if model:
+            subparser.add_argument("model", type=Path, metavar="MODEL", help=model)
+        return subparser
+
+    source = "an ONNX model (binary or text), or linalg on tensors in a .mlir file"
+    compile_ = command("compile", "compile a model into a .kpad artifact", source)
+    run = command("run", "run a model once", f"a .kpad artifact, {source}")
+    bench = command("bench", "check and time a model against other engines", source)
+    optimize = command("optimize", "write the fused graph as ONNX", "an ONNX model")
+    demo = command("demo", "compile, check and time a LLaMA-style block")
+
+    compile_.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="default: MODEL's name with .kpad, here"
+    )
+    compile_.add_argument(
+        "--target",
+        default="cpu",
+        help="cpu (this machine; the default), cuda, rocm, vulkan, "
+        "x86_64+avx2, x86_64+avx512 or aarch64+neon",
+    )
+    optimize.add_argument("-o", "--output", type=Path, metavar="FILE", required=True)
+    run.add_argument(
+        "--input",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME=FILE.npy",
+        help="an input; the others get seeded values",
+    )
+    run.add_argument("--output", type=Path, metavar="FILE.npz", help="where to save the outputs")
+
+    for subparser, purpose in [
+        (compile_, "fix an input's shape; other dims stay dynamic"),
+        (run, "the shape of a seeded input"),
+        (bench, "the shape of a seeded input; kpad's dims stay dynamic"),
+    ]:
+        subparser.add_argument(
+            "--shape",
+            type=parse_shape,
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="NAME=1x128",
+            help=purpose,
+        )
+        subparser.add_argument(
+            "--padding",
+            choices=["auto", "always", "never"],
+            default="auto",
+            help="when to pad matmul operands (default: auto, where it pays)",
+        )
+    for subparser in (run, bench, demo):
+        subparser.add_argument(
+            "--threads", type=positive_int, metavar="N", help="default: every usable core"
+        )
+    for subparser, default in [
+        (bench, "those installed, or none with --profile"),
+        (demo, "onnxruntime and openvino, if installed"),
+    ]:
+        subparser.add_argument(
+            "--peers",
+            metavar="A,B",
+            help=f"onnxruntime, openvino, iree, iree-data-tiling, or none (default: {default})",
+        )
+
+    bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    bench.add_argument("--rounds", type=positive_int, default=9, metavar="N", help="default: 9")
+    bench.add_argument("--memory", action="store_true", help="report peak resident memory")
+    bench.add_argument("--profile", action="store_true", help="report the time of each kernel")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The artifact file, and loading and calling it. Nothing here imports a compiler."""

@@ -1,0 +1,50 @@
+"""NumPy arrays as the raw, aligned bytes that IREE works on."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from kpad.errors import Error
+from kpad.weights import Array
+
+ALIGNMENT = 64
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy bfloat16 and the rest)
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise Error(f"NumPy has no element type {name!r}") from None
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def bytes_of(array: Array) -> Array:
+    """The elements in row-major order, copied only if they are not laid out so."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def aligned_bytes(size: int) -> Array:
+    storage = np.empty(size + ALIGNMENT, np.uint8)
+    start = -address_of(storage) % ALIGNMENT
+    return storage[start : start + size]
+
+
+def aligned_copy(array: Array) -> Array:
+    copy: Array = np.ndarray(array.shape, array.dtype, aligned_bytes(array.nbytes).data)
+    copy[...] = array
+    return copy
+
+
+def borrow(address: int, size: int) -> Any:
+    """A buffer over memory that it does not keep alive. IREE refuses read-only buffers."""
+    # ctypes keeps a type for each length, so there is one length here, and a slice of it.
+    return memoryview(_Memory.from_address(address))[:size]
+
+
+_Memory = ctypes.c_char * (1 << 62)

@@ -1,0 +1,234 @@
+"""The .kpad file: header, weights, IREE's module, resolved IR, manifest. See docs/artifact.md."""
+
+import contextlib
+import dataclasses
+import json
+import mmap
+import os
+import struct
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from kpad import symbolic
+from kpad.errors import Error
+from kpad.program import Dispatch, Program, Signature, TensorSpec
+from kpad.runtime.arrays import ALIGNMENT, bytes_of, dtype_named
+from kpad.runtime.files import atomic_write
+from kpad.runtime.native import IREE_VERSION
+from kpad.weights import Array, Weights
+
+FORMAT = 1
+MAGIC = b"\x89KPAD\r\n\x1a"
+# Magic, format, the manifest's CRC-32, its offset and its size.
+_HEADER = struct.Struct("<8sIIQQ")
+_HUGE_PAGE = 2 << 20
+
+
+def write_artifact(program: Program, path: Path, iree_version: str = IREE_VERSION) -> None:
+    with atomic_write(path) as file:
+        sections = _SectionWriter(file)
+        sections.add(bytes(_HEADER.size))
+        manifest = {
+            "iree_version": iree_version,
+            "target": program.target,
+            "driver": program.driver,
+            "architecture": program.architecture,
+            "cpu_features": program.cpu_features,
+            "signature": dataclasses.asdict(program.signature),
+            "dispatches": [
+                {**vars(dispatch), "flops": symbolic.to_json(dispatch.flops)}
+                for dispatch in program.dispatches
+            ],
+            "weights": {key: sections.add_weight(program.weights[key]) for key in program.weights},
+            "module": sections.add_checked(program.module),
+            "resolved_ir": sections.add_checked(zlib.compress(program.resolved_ir.encode(), 1)),
+        }
+        place = sections.add_checked(json.dumps(manifest).encode())
+        sections.flush()
+        file.seek(0)
+        file.write(_HEADER.pack(MAGIC, FORMAT, place["crc32"], place["offset"], place["size"]))
+
+
+def is_artifact(path: Path) -> bool:
+    """Whether the file claims to be one, by its name or by its first bytes."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(MAGIC)) == MAGIC:
+                    return True
+    return path.suffix.lower() == ".kpad"
+
+
+class Artifact:
+    """A mapped, checked artifact. It stays usable if the file is replaced or deleted."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._data = np.frombuffer(_map(path), np.uint8)
+        self.size = self._data.size
+        self._manifest = manifest = self._read_manifest()
+        try:
+            self.iree_version: str = manifest["iree_version"]
+            self.target: str = manifest["target"]
+            self.driver: str = manifest["driver"]
+            self.architecture: str = manifest["architecture"]
+            self.cpu_features: tuple[str, ...] = tuple(manifest["cpu_features"])
+            self.signature = _read_signature(manifest["signature"])
+            self.weight_bytes: dict[str, Array] = {
+                key: self._section(place) for key, place in manifest["weights"].items()
+            }
+            self.module = self._checked("module", manifest["module"])
+            self._compressed_ir = self._checked("IR", manifest["resolved_ir"])
+        except (KeyError, TypeError, ValueError, AttributeError) as failure:
+            raise self._damaged(f"its manifest is malformed ({failure!r})") from None
+
+    @property
+    def needs_recompiling(self) -> bool:
+        return self.iree_version.split(".")[:2] != IREE_VERSION.split(".")[:2]
+
+    @property
+    def dispatches(self) -> tuple[Dispatch, ...]:
+        return tuple(
+            Dispatch(
+                entry["kernel"],
+                tuple(entry["nodes"]),
+                symbolic.from_json(entry["flops"]),
+                tuple(entry["operands"]),
+            )
+            for entry in self._manifest["dispatches"]
+        )
+
+    def weight(self, key: str) -> Array:
+        place = self._manifest["weights"][key]
+        weight: Array = self.weight_bytes[key].view(dtype_named(place["dtype"]))
+        return weight.reshape(place["shape"])
+
+    def program(self) -> Program:
+        weights = Weights()
+        for key in self.weight_bytes:
+            weights.add(partial(self.weight, key), key)
+        return Program(
+            signature=self.signature,
+            target=self.target,
+            driver=self.driver,
+            architecture=self.architecture,
+            cpu_features=self.cpu_features,
+            module=self.module.tobytes(),
+            resolved_ir=zlib.decompress(self._compressed_ir.data).decode(),
+            weights=weights,
+            dispatches=self.dispatches,
+        )
+
+    def save(self, path: Path) -> None:
+        with atomic_write(path) as file:
+            sections = _SectionWriter(file)
+            sections.add(self._data.data)
+            sections.flush()
+
+    def _read_manifest(self) -> Any:
+        if self._data.size < _HEADER.size:
+            raise Error(f"{self.path}: the artifact is truncated: it ends inside its header")
+        _, version, crc32, offset, size = _HEADER.unpack_from(self._data.data)
+        if version > FORMAT:
+            raise Error(
+                f"{self.path}: the artifact has format {version}, and this kpad reads format "
+                f"{FORMAT}; upgrade kpad, or compile the model again"
+            )
+        if version < 1:
+            raise self._damaged("its header names format 0")
+        if offset + size > self._data.size:
+            raise Error(
+                f"{self.path}: the artifact is truncated: "
+                f"it has {self._data.size} of its {offset + size} bytes"
+            )
+        text = self._checked("manifest", {"offset": offset, "size": size, "crc32": crc32})
+        try:
+            return json.loads(text.tobytes())
+        except ValueError:
+            raise self._damaged("its manifest is not JSON") from None
+
+    def _section(self, place: dict[str, Any]) -> Array:
+        section = self._data[place["offset"] : place["offset"] + place["size"]]
+        if section.size != place["size"]:
+            raise self._damaged("a section lies outside the file")
+        return section
+
+    def _checked(self, name: str, place: dict[str, Any]) -> Array:
+        section = self._section(place)
+        if zlib.crc32(section.data) != place["crc32"]:
+            raise self._damaged(f"the checksum of its {name} is wrong")
+        return section
+
+    def _damaged(self, cause: str) -> Error:
+        return Error(f"{self.path}: the artifact is damaged: {cause}")
+
+
+class _SectionWriter:
+    """Appends aligned sections.
+
+    It writes whole huge pages, because the page cache can map a file with huge pages only where
+    the file was written or read in such pieces.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._pending = bytearray()
+        self._size = 0
+
+    def add(self, data: bytes | memoryview) -> dict[str, Any]:
+        self._append(memoryview(bytes(-self._size % ALIGNMENT)))
+        place = {"offset": self._size, "size": len(data)}
+        self._append(memoryview(data))
+        return place
+
+    def add_checked(self, data: bytes) -> dict[str, Any]:
+        return {**self.add(data), "crc32": zlib.crc32(data)}
+
+    def add_weight(self, weight: Array) -> dict[str, Any]:
+        return {
+            **self.add(bytes_of(weight).data),
+            "dtype": weight.dtype.name,
+            "shape": weight.shape,
+        }
+
+    def flush(self) -> None:
+        self._file.write(self._pending)
+        self._pending.clear()
+
+    def _append(self, data: memoryview) -> None:
+        self._size += len(data)
+        while data:
+            room = _HUGE_PAGE - len(self._pending)
+            self._pending += data[:room]
+            data = data[room:]
+            if len(self._pending) == _HUGE_PAGE:
+                self.flush()
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(MAGIC))
+            if not start:
+                raise Error(f"{path}: the file is empty")
+            if not MAGIC.startswith(start):
+                raise Error(f"{path}: not a kpad artifact; `kpad compile` makes one from a model")
+            size = os.fstat(file.fileno()).st_size
+            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    except OSError as failure:
+        raise Error(f"{path}: cannot read it: {failure.strerror}") from None
+    if size >= _HUGE_PAGE:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+def _read_signature(data: dict[str, Any]) -> Signature:
+    def specs(entries: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
+        return tuple(TensorSpec(**{**entry, "shape": tuple(entry["shape"])}) for entry in entries)
+
+    return Signature(data["entry"], specs(data["inputs"]), specs(data["outputs"]))

@@ -1,0 +1,108 @@
+"""Compiled models on disk, found again without reading the model."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import platformdirs
+
+from kpad.errors import Error
+from kpad.program import Program
+from kpad.runtime.artifact import Artifact, write_artifact
+from kpad.runtime.files import atomic_write
+from kpad.runtime.native import IREE_VERSION
+
+SIZE_LIMIT = 8 << 30
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("KPAD_CACHE_DIR") or platformdirs.user_cache_dir("kpad")) / "models"
+
+
+def stamp(path: Path) -> list[str | int]:
+    """Changes whenever the file does. The ctime catches a copy that keeps the mtime."""
+    try:
+        status = path.stat()
+    except OSError as failure:
+        raise Error(f"{path}: cannot read it: {failure.strerror}") from None
+    return [str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def cached(
+    identity: object, build: Callable[[], Program], data_files: Callable[[], Sequence[Path]] = tuple
+) -> Artifact:
+    """The artifact for `identity`, which is JSON. It is built again if a data file has changed."""
+    key = hashlib.sha256(json.dumps([identity, _code_fingerprint()]).encode()).hexdigest()
+    path = cache_folder() / f"{key}.kpad"
+    if artifact := _find(path):
+        return artifact
+
+    from filelock import FileLock  # slow to import, and a hit needs no lock
+
+    with contextlib.ExitStack() as stack:
+        try:
+            locks = path.parent / "locks"
+            locks.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(locks / key[:2]))
+        except OSError:  # a read-only home is no reason not to compile
+            scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+            path = Path(stack.enter_context(scratch)) / path.name
+        if artifact := _find(path):
+            return artifact
+        stamps = [stamp(file) for file in data_files()]
+        write_artifact(build(), path)
+        artifact = Artifact(path)
+        with atomic_write(path.with_suffix(".json")) as file:
+            file.write(json.dumps(stamps).encode())
+        _evict(keep=path)
+        return artifact
+
+
+def _find(path: Path) -> Artifact | None:
+    try:
+        record = path.with_suffix(".json")
+        if any(stamp(Path(old[0])) != old for old in json.loads(record.read_bytes())):
+            return None
+        artifact = Artifact(path)
+    except (OSError, ValueError, Error):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return artifact
+
+
+def _evict(keep: Path) -> None:
+    """Deletes the least recently used entries beyond the limit, and what killed runs left."""
+    entries = []
+    for path in [*keep.parent.glob("*.kpad"), *keep.parent.glob(".kpad-*.partial")]:
+        with contextlib.suppress(OSError):
+            status = path.stat()
+            entries.append((path == keep, status.st_mtime_ns, status.st_size, path))
+    total = 0
+    for is_kept, _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > SIZE_LIMIT and not is_kept and not _is_being_written(path):
+            with contextlib.suppress(OSError):
+                path.unlink()
+                path.with_suffix(".json").unlink()
+
+
+def _is_being_written(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.suffix == ".partial" and time.time() - path.stat().st_mtime < 3600
+    return False
+
+
+@functools.cache
+def _code_fingerprint() -> str:
+    digest = hashlib.sha256(IREE_VERSION.encode())
+    package = Path(__file__).parents[1]
+    for path in sorted([*package.rglob("*.py"), *package.rglob("*.mlir")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

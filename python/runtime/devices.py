@@ -1,0 +1,124 @@
+"""IREE devices, shared by all models with the same driver and thread count."""
+
+import contextlib
+import ctypes
+import operator
+import os
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+from kpad.errors import Error
+from kpad.runtime.native import explain, rt
+
+MAX_THREADS = 256  # IREE's limit on workers
+_WORKER_STACK = 2 << 20  # kernels keep up to 512 KB of scratch there
+# Buffers kept for reuse are dropped when a new shape comes and either limit is passed.
+_KEPT_BYTES = 64 << 20
+_KEPT_SHAPES = 16
+
+_lock = threading.Lock()
+_devices: dict[tuple[str, int], "Device"] = {}
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is None:
+        return min(len(usable_cores()), MAX_THREADS)
+    with contextlib.suppress(TypeError):
+        if 1 <= operator.index(threads) <= MAX_THREADS:
+            return operator.index(threads)
+    raise Error(f"threads is {threads!r}; it must be a whole number from 1 to {MAX_THREADS}")
+
+
+def driver_name(driver: str, threads: int) -> str:
+    if driver != "local":
+        return driver
+    return "local-sync" if threads == 1 else "local-task"
+
+
+def worker_flags(threads: int) -> list[str]:
+    # Workers already spin for a few microseconds between dispatches; more only slows the caller.
+    return [f"--task_topology_group_count={threads}", f"--task_worker_stack_size={_WORKER_STACK}"]
+
+
+def get_device(driver: str, threads: int) -> "Device":
+    key = (driver, threads if driver == "local" else 1)
+    with _lock:
+        if key not in _devices:
+            _devices[key] = Device(*key)
+        return _devices[key]
+
+
+class Device:
+    """Never destroyed: outputs live in its memory pools for as long as the caller keeps them."""
+
+    def __init__(self, driver: str, threads: int) -> None:
+        self.is_host = driver == "local"
+        name = driver_name(driver, threads)
+        # local-task pools its buffers; local-sync would ask the system for them on every call.
+        self._caches = name == "local-sync"
+        self._shapes_seen: set[Hashable] = set()
+        try:
+            self.hal = _create_driver(name, threads).create_default_device(
+                ["caching"] if self._caches else None
+            )
+        except (RuntimeError, ValueError, IndexError) as failure:
+            raise Error(f"no {name} device can be used here: {explain(failure)}") from None
+        self.allocator = self.hal.allocator
+        self.instance = rt.VmInstance()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def prepare(self, shapes: Hashable) -> None:
+        """Bounds the buffer cache, which only reuses a buffer of exactly the size asked for."""
+        if not self._caches or shapes in self._shapes_seen:
+            return
+        totals = self.allocator.statistics
+        held = sum(
+            totals[f"{side}_bytes_allocated"] - totals[f"{side}_bytes_freed"]
+            for side in ("host", "device")
+        )
+        if held > _KEPT_BYTES or len(self._shapes_seen) >= _KEPT_SHAPES:
+            self.allocator.trim()
+            self._shapes_seen.clear()
+        self._shapes_seen.add(shapes)
+
+
+def _create_driver(name: str, threads: int) -> Any:
+    if name != "local-task":
+        return rt.create_hal_driver(name)
+    rt.parse_flags(*worker_flags(threads))
+    before = _thread_ids()
+    driver = rt.create_hal_driver(name)
+    workers, cores = _thread_ids() - before, usable_cores()
+    # Linux often wakes two workers on one core. With fewer workers than cores it is left to
+    # choose, since other processes would pin to the same ones. IREE's own flag for this cannot
+    # be unset for the next driver.
+    if len(workers) == threads == len(cores):
+        for worker, core in zip(sorted(workers), cores, strict=True):
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(worker, {core})
+    return driver
+
+
+def _thread_ids() -> set[int]:
+    try:
+        return {int(name) for name in os.listdir("/proc/self/task")}
+    except OSError:
+        return set()
+
+
+def _forget_devices() -> None:
+    """A forked child has the parent's devices but not their threads."""
+    global _lock
+    _lock = threading.Lock()
+    _devices.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_devices)

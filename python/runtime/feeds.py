@@ -1,0 +1,100 @@
+"""Checks a call's inputs against the signature. IREE trusts them, and crashes on bad ones."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kpad.errors import Error
+from kpad.program import TensorSpec
+from kpad.runtime.arrays import dtype_named
+from kpad.weights import Array
+
+
+def shape_text(shape: Sequence[int | str | None]) -> str:
+    return "[" + ", ".join("?" if dim is None else str(dim) for dim in shape) + "]"
+
+
+def names_text(specs: Iterable[TensorSpec]) -> str:
+    return ", ".join(repr(spec.name) for spec in specs) or "none"
+
+
+def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """Returns the size of each named dim."""
+    sizes: dict[str, int] = {}
+    owners: dict[str, str] = {}
+    for spec, shape in zip(specs, shapes, strict=True):
+        if len(shape) != len(spec.shape) or any(
+            isinstance(dim, int) and dim != size
+            for dim, size in zip(spec.shape, shape, strict=True)
+        ):
+            raise Error(
+                f"input {spec.name!r} has shape {shape_text(shape)}; "
+                f"the model takes {shape_text(spec.shape)}"
+            )
+        for dim, size in zip(spec.shape, shape, strict=True):
+            if isinstance(dim, str):
+                owner = owners.setdefault(dim, spec.name)
+                if sizes.setdefault(dim, size) != size:
+                    raise Error(
+                        f"dim {dim!r} is {sizes[dim]} in input {owner!r} "
+                        f"but {size} in input {spec.name!r}; they must agree"
+                    )
+    return sizes
+
+
+class FeedChecker:
+    def __init__(self, specs: Sequence[TensorSpec], weight: Callable[[str], Array]) -> None:
+        self._specs = specs
+        self._dtypes = [dtype_named(spec.dtype) for spec in specs]
+        self._names = frozenset(spec.name for spec in specs)
+        self._defaults = {s.name: weight(s.default) for s in specs if s.default is not None}
+        self._checked_shapes: list[tuple[int, ...]] | None = None
+
+    def arguments(self, feeds: Mapping[str, Any]) -> list[Array]:
+        """The checked inputs, in the order that the module takes them."""
+        if not isinstance(feeds, dict | Mapping):
+            raise Error(f"the inputs must be a dict of arrays by name, not {type(feeds).__name__}")
+        if not self._names.issuperset(feeds):
+            unknown = next(name for name in feeds if name not in self._names)
+            raise Error(
+                f"the model has no input {unknown!r}; its inputs are {names_text(self._specs)}"
+            )
+        arrays = []
+        for spec, dtype in zip(self._specs, self._dtypes, strict=True):
+            value = feeds.get(spec.name)
+            if value is None and (value := self._defaults.get(spec.name)) is None:
+                raise Error(f"input {spec.name!r} is missing: {spec.dtype}{shape_text(spec.shape)}")
+            if type(value) is not np.ndarray or value.dtype != dtype:
+                value = _convert(spec, dtype, value)
+            if spec.index_limit is not None and value.size:
+                _check_indices(spec.name, value, spec.index_limit)
+            arrays.append(value)
+        shapes = [array.shape for array in arrays]
+        if shapes != self._checked_shapes:
+            check_shapes(self._specs, shapes)
+            self._checked_shapes = shapes
+        return arrays
+
+
+def _convert(spec: TensorSpec, dtype: np.dtype[Any], value: Any) -> Array:
+    """Python's numbers and lists take the input's type. An array must have it already."""
+    try:
+        array = np.asarray(value)
+        if array.dtype.newbyteorder("=") == dtype:
+            return array.astype(dtype, copy=False)
+        kinds = {"b": "b", "i": "biu", "u": "biu"}.get(dtype.kind, "biuf")
+        if not hasattr(value, "dtype") and (array.dtype.kind in kinds or not array.size):
+            return np.asarray(value, dtype)
+    except (ValueError, TypeError, OverflowError) as failure:
+        raise Error(f"input {spec.name!r} is not an array of {dtype}: {failure}") from None
+    raise Error(f"input {spec.name!r} has type {array.dtype}; the model takes {dtype}")
+
+
+def _check_indices(name: str, indices: Array, limit: int) -> None:
+    low, high = int(indices.min()), int(indices.max())
+    if low < -limit or high >= limit:
+        raise Error(
+            f"input {name!r} holds {high if high >= limit else low}, but it indexes a table of "
+            f"{limit} rows: values must be from {-limit} to {limit - 1}"
+        )

@@ -1,0 +1,116 @@
+"""A compiled model, ready to call."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kpad.errors import Error
+from kpad.program import TensorSpec
+from kpad.runtime.arrays import dtype_named
+from kpad.runtime.artifact import Artifact
+from kpad.runtime.devices import get_device, thread_count
+from kpad.runtime.feeds import FeedChecker, names_text, shape_text
+from kpad.runtime.session import Session
+from kpad.targets import host_architecture, host_cpu_features
+from kpad.weights import Array
+
+
+class Model:
+    """What `kpad.compile` and `kpad.load` return. Calls from several threads take turns."""
+
+    def __init__(self, artifact: Artifact, threads: int | None = None, name: str = "") -> None:
+        self._artifact = artifact
+        self._name = name or str(artifact.path)
+        self._threads = thread_count(threads)
+        self._feeds = FeedChecker(self.inputs, artifact.weight)
+        self._positions = {spec.name: position for position, spec in enumerate(self.outputs)}
+        self._session: Session | None = None
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._artifact.signature.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._artifact.signature.outputs
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
+        """The named outputs, or all of them for None, from the inputs by name."""
+        wanted = None if output_names is None else self._find_outputs(output_names)
+        arguments = self._feeds.arguments(feeds)
+        session = self._start()
+        try:
+            results = session(arguments)
+        except Error as failure:
+            shapes = ", ".join(
+                f"{spec.name} {shape_text(argument.shape)}"
+                for spec, argument in zip(self.inputs, arguments, strict=True)
+            )
+            raise Error(f"{self._name}: {failure} (inputs: {shapes or 'none'})") from None
+        return [results[position] for position in wanted] if wanted else results
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the artifact that `kpad.load` reads. On failure an existing file is kept."""
+        self._artifact.save(Path(path))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{spec.name}: {spec.dtype}{shape_text(spec.shape)}" for spec in specs)
+            for specs in (self.inputs, self.outputs)
+        )
+        return f"<kpad.Model ({inputs}) -> ({outputs})>"
+
+    def _start(self) -> Session:
+        """Loads the module onto its device. A model for another machine can still be saved."""
+        session = self._session
+        if session is None or session.process != os.getpid():
+            artifact = self._artifact
+            try:
+                _check_host(artifact)
+                session = self._session = Session(
+                    get_device(artifact.driver, self._threads),
+                    artifact.module,
+                    artifact.signature.entry,
+                    artifact.weight_bytes,
+                    [dtype_named(spec.dtype) for spec in self.outputs],
+                )
+            except Error as failure:
+                raise Error(f"{self._name}: {failure}") from None
+        return session
+
+    def _find_outputs(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str | Mapping):
+            raise Error("run takes a list of output names, or None, and then the inputs")
+        for name in names:
+            if name not in self._positions:
+                raise Error(
+                    f"the model has no output {name!r}; its outputs are {names_text(self.outputs)}"
+                )
+        return [self._positions[name] for name in names]
+
+
+def start_model(artifact: Artifact, threads: int | None = None, name: str = "") -> Model:
+    """A model that is known to run on this machine."""
+    model = Model(artifact, threads, name)
+    model._start()
+    return model
+
+
+def _check_host(artifact: Artifact) -> None:
+    if not artifact.architecture:
+        return
+    advice = "compile the model again on this machine"
+    if artifact.architecture != host_architecture():
+        raise Error(
+            f"it was built for {artifact.architecture}, "
+            f"and this CPU is {host_architecture()}; {advice}"
+        )
+    if missing := sorted(set(artifact.cpu_features) - host_cpu_features()):
+        raise Error(
+            f"it was built for a CPU with {', '.join(missing)}, which this one lacks; {advice}"
+        )

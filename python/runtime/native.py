@@ -1,0 +1,30 @@
+"""IREE's runtime extension, without the `iree.runtime` package around it.
+
+The package imports ml_dtypes, which takes longer than loading a model does, and it does not
+export `create_hal_driver`, which models with different thread counts need.
+"""
+
+from pathlib import Path
+
+from iree._runtime_libs import _runtime as rt
+from iree._runtime_libs.version import VERSION
+
+IREE_VERSION: str = VERSION
+
+# Devices live until the process ends, and outputs may too.
+rt.disable_leak_checker()
+
+
+def tool(name: str) -> Path:
+    """One of the programs that come with the runtime."""
+    return Path(rt.__file__).with_name(name)
+
+
+def explain(failure: Exception) -> str:
+    """The cause in an IREE status, without its source location and call stack."""
+    parts = str(failure).splitlines()[0].split("; ") if str(failure) else [repr(failure)]
+    causes = [part for part in parts[1:] if part.strip() and not part.startswith("while ")]
+    return "; ".join(causes).rstrip("; ") or parts[0]
+
+
+__all__ = ["IREE_VERSION", "explain", "rt", "tool"]
