@@ -1,0 +1,1 @@
+"""The rules, one family to a file."""

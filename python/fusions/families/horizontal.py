@@ -1,0 +1,215 @@
+"""Matmuls side by side, made into one."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from kpad.frontend import is_constant
+from kpad.fusions.builder import Builder, typed
+from kpad.fusions.guards import (
+    attribute,
+    axis_of,
+    dims,
+    is_op,
+    only_user,
+    operand,
+    optional,
+    other_operand,
+    producer,
+    rank,
+    require,
+    require_constant,
+    require_private,
+    static,
+)
+from kpad.fusions.rule import Declined, Op, Readers, Replacement, Stage, fusion
+from kpad.weights import Array
+
+_VIEWS = "Reshape|Flatten|Squeeze|Unsqueeze|Transpose|Split|Slice"
+
+
+@dataclass(frozen=True)
+class _Projection:
+    """result = x @ weight [+ bias], with a constant matrix and a constant row."""
+
+    node: ir.Node
+    x: ir.Value
+    weight: ir.Value
+    transposed: bool
+    bias: ir.Value | None
+    result: ir.Value
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """K and N."""
+        return static(dims(self.weight))[:: -1 if self.transposed else 1]
+
+
+def _projection(node: ir.Node | None) -> _Projection:
+    if node is None or not is_op(node, "MatMul|Gemm"):
+        raise Declined("a part is not a matmul's alone")
+    weight, bias, result = operand(node, 1), optional(node, 2), node.outputs[0]
+    require_constant(weight)
+    require(rank(weight) == 2 and 0 not in dims(weight), "the weight is not a matrix")
+    plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
+    require(plain and not attribute(node, "transA"), "the Gemm scales or transposes")
+    require(bias is None or _is_bias(bias, result), "the Gemm's bias is not a constant row")
+    add = only_user(result)
+    if bias is None and add and is_op(add, "Add") and _is_bias(other_operand(add, result), result):
+        bias, result = other_operand(add, result), add.outputs[0]
+    transposed = bool(attribute(node, "transB"))
+    return _Projection(node, operand(node, 0), weight, transposed, bias, result)
+
+
+def _is_bias(value: ir.Value, result: ir.Value) -> bool:
+    if not is_constant(value) or rank(value) > rank(result):
+        return False
+    return dims(value)[-1:] == dims(result)[-1:] and set(dims(value)[:-1]) <= {1}
+
+
+@fusion(Stage.MERGE, Readers("MatMul|Gemm"))
+def merge_matmuls(op: Builder, x: ir.Value, readers: list[ir.Node]) -> Replacement:
+    """One MatMul, Add and Split for projections with constant weights, such as Q, K and V, whose
+    results go on to views or outputs. The others keep their own epilogues."""
+
+    def is_only_viewed(result: ir.Value) -> bool:
+        return all(is_op(user, _VIEWS + "|Shape") for user in result.consumers())
+
+    return _merge(op, x, readers, is_only_viewed, "go on only to views or outputs")
+
+
+@fusion(Stage.MERGE, Readers("MatMul|Gemm"))
+def recurrent_gates(op: Builder, x: ir.Value, readers: list[ir.Node]) -> Replacement:
+    """One MatMul, Add and Split for all the gates of an LSTM or GRU cell that read one input."""
+    return _merge(op, x, readers, _is_gate, "go on only to a Sigmoid or Tanh gate")
+
+
+def _is_gate(result: ir.Value) -> bool:
+    # A GRU's candidate passes a reset gate, the other input's projection and a bias on the way.
+    for _ in range(4):
+        user = only_user(result)
+        if user is None or not is_op(user, "Add|Mul"):
+            return is_op(user, "Sigmoid|Tanh")
+        result = user.outputs[0]
+    return False
+
+
+def _merge(
+    op: Builder,
+    x: ir.Value,
+    readers: list[ir.Node],
+    qualifies: Callable[[ir.Value], bool],
+    condition: str,
+) -> Replacement:
+    parts = []
+    for reader in readers:
+        with contextlib.suppress(Declined):
+            if qualifies((part := _projection(reader)).result):
+                parts.append(part)
+    require(len(parts) > 1, f"fewer than two products with constant weights {condition}")
+    widths = [part.sizes[1] for part in parts]
+    weight = _weights(op, parts, 1, (parts[0].sizes[0], sum(widths)))
+    product = op.node("MatMul", [x, weight], {}, origin=parts[0].node).outputs[0]
+    op.after = x
+    pieces = op.split(_add_biases(op, product, parts, [sum(widths)]), widths, -1)
+    return {part.result: piece for part, piece in zip(parts, pieces, strict=True)}
+
+
+@fusion(Stage.MERGE, Op("Split", "x"))
+def grouped_matmul(op: Builder, x: ir.Value) -> Replacement:
+    """Equal parts, each times its own constant matrix, become one batch matmul."""
+    parts = [_projection(only_user(piece)) for piece in op.root.outputs]
+    require([part.x for part in parts] == list(op.root.outputs), "a part is not a left operand")
+    _require_alike(parts)
+    axis = axis_of(op.root)
+    [width] = static([dims(parts[0].result)[axis]])
+    op.after = x
+    product = _batched(op, x, parts, axis)
+    concat = only_user(parts[0].result)
+    results = [part.result for part in parts]
+    rejoined = concat and is_op(concat, "Concat") and list(concat.inputs) == results
+    if concat and rejoined and axis_of(concat) == axis and all(map(only_user, results)):
+        return {concat.outputs[0]: product}
+    return dict(zip(results, op.split(product, [width] * len(parts), axis), strict=True))
+
+
+@fusion(Stage.MERGE, Op("Concat"))
+def parallel_matmuls(op: Builder) -> Replacement:
+    """Concatenated products of one shape, with constant weights, become one batch matmul of the
+    concatenated inputs, where those are no larger."""
+    parts = [_projection_behind(operand(op.root, i)) for i in range(len(op.root.inputs))]
+    require_private(*(part.result.producer() for part in parts))
+    _require_alike(parts)
+    depth, width = parts[0].sizes
+    require(depth <= width, "the inputs cost more to copy than the results")
+    axis, first = axis_of(op.root), parts[0].x
+    sizes = list(dims(first))
+    sizes[axis] = static([sizes[axis]])[0] * len(parts)
+    joined = typed(op.Concat(*(part.x for part in parts), axis=axis), first, sizes)
+    return _batched(op, joined, parts, axis)
+
+
+def _projection_behind(value: ir.Value) -> _Projection:
+    add = producer(value, "Add")
+    for source in add.inputs if add else [value]:
+        if (node := producer(source, "MatMul|Gemm")) and _projection(node).result is value:
+            return _projection(node)
+    raise Declined("a part is not a matmul's alone")
+
+
+def _require_alike(parts: Sequence[_Projection]) -> None:
+    require(len(parts) > 1 and rank(parts[0].x) > 1, "there is no batch of matrices")
+    require(len({(dims(part.x), part.sizes) for part in parts}) == 1, "the parts differ in shape")
+
+
+def _batched(op: Builder, x: ir.Value, parts: Sequence[_Projection], axis: int) -> ir.Value:
+    """The parts' results concatenated along `axis`, from their inputs concatenated in `x`."""
+    count, (depth, width), sizes = len(parts), parts[0].sizes, dims(parts[0].x)
+    grouped = op.reshape(x, (*sizes[:axis], count, *sizes[axis:]))
+    # Groups of columns trade places with the rows, to become a batch axis.
+    perm, between = list(range(len(sizes) + 1)), (1,) * max(len(sizes) - axis - 2, 0)
+    if axis == len(sizes) - 1:
+        perm[axis - 1], perm[axis] = axis, axis - 1
+    grouped = op.transpose(grouped, perm)
+    weight = _weights(op, parts, 0, (count, *between, depth, width))
+    product = _add_biases(op, op.MatMul(grouped, weight), parts, (count, *between, 1, width))
+    product = op.transpose(typed(product, x, (*dims(grouped)[:-1], width)), perm)
+    joined = [*sizes[:-1], width]
+    joined[axis] = static([joined[axis]])[0] * count
+    return op.reshape(product, joined)
+
+
+def _weights(
+    op: Builder, parts: Sequence[_Projection], axis: int, shape: Sequence[int]
+) -> ir.Value:
+    flips = tuple(part.transposed for part in parts)
+    return op.weight(_join_matrices, [part.weight for part in parts], shape, (flips, axis))
+
+
+def _join_matrices(*arguments: Any) -> Array:
+    *matrices, (flips, axis) = arguments
+    return np.concatenate(
+        [m.T if flip else m for m, flip in zip(matrices, flips, strict=True)], axis
+    )
+
+
+def _add_biases(
+    op: Builder, product: ir.Value, parts: Sequence[_Projection], shape: Sequence[int]
+) -> ir.Value:
+    biases = [part.bias for part in parts if part.bias is not None]
+    if not biases:
+        return product
+    layout = tuple((part.sizes[1], part.bias is not None) for part in parts)
+    return op.Add(product, op.weight(_join_rows, biases, shape, layout))
+
+
+def _join_rows(*arguments: Any) -> Array:
+    *rows, layout = arguments
+    given = iter(rows)
+    return np.concatenate(
+        [next(given).ravel() if has else np.zeros(width, rows[0].dtype) for width, has in layout]
+    )

@@ -1,0 +1,102 @@
+"""Transposes and batch norms, folded into the Gemm or MatMul next to them."""
+
+import onnx_ir as ir
+
+from kpad.fusions.builder import Builder
+from kpad.fusions.channels import as_setting, batch_norm_line, per_channel, scaled
+from kpad.fusions.guards import (
+    attribute,
+    dims,
+    operand,
+    optional,
+    permutation,
+    producer,
+    rank,
+    require,
+    require_constant,
+    require_private,
+    require_wide_float,
+    static,
+)
+from kpad.fusions.rule import Op, Replacement, Stage, fusion
+
+
+@fusion(
+    Stage.FOLD,
+    Op("Gemm", Op("Transpose")),
+    Op("Gemm", "a", Op("Transpose")),
+    Op("Transpose", Op("Gemm", name="gemm")),
+)
+def gemm_transpose(
+    op: Builder, a: ir.Value | None = None, gemm: ir.Node | None = None
+) -> Replacement:
+    """One Gemm, with transA and transB set. A transposed result swaps the operands and transposes
+    the bias."""
+    if gemm is None:
+        (a, flip_a), (b, flip_b) = _side(op.root, 0), _side(op.root, 1)
+        return op.like(op.root, a, b, optional(op.root, 2), transA=flip_a, transB=flip_b)
+    require(permutation(op.root) == [1, 0], "the Transpose moves nothing")
+    require_private(gemm)
+    (a, flip_a), (b, flip_b) = _side(gemm, 0), _side(gemm, 1)
+    bias = optional(gemm, 2)
+    if bias is not None and rank(bias):
+        bias = op.Transpose(bias) if rank(bias) == 2 else op.Unsqueeze(bias, op.constant([1]))
+    return op.like(gemm, b, a, bias, transA=1 - flip_b, transB=1 - flip_a)
+
+
+def _side(gemm: ir.Node, index: int) -> tuple[ir.Value, int]:
+    """An operand from before any Transpose, and whether the product reads it transposed."""
+    value, flipped = operand(gemm, index), bool(attribute(gemm, ("transA", "transB")[index]))
+    if transpose := producer(value, "Transpose"):
+        value, flipped = operand(transpose, 0), flipped != (permutation(transpose) == [1, 0])
+    return value, int(flipped)
+
+
+_PRODUCT = Op("MatMul|Gemm", name="product")
+_BIASED = Op("Add", _PRODUCT, "bias", name="add")
+
+
+@fusion(
+    Stage.FOLD,
+    Op("BatchNormalization", _PRODUCT),
+    Op("BatchNormalization", _BIASED),
+    Op("BatchNormalization", Op("Transpose|Reshape", _PRODUCT, name="view")),
+    Op("BatchNormalization", Op("Transpose|Reshape", _BIASED, name="view")),
+)
+def matmul_bn(
+    op: Builder,
+    product: ir.Node,
+    bias: ir.Value | None = None,
+    add: ir.Node | None = None,
+    view: ir.Node | None = None,
+) -> Replacement:
+    """Folds an inference batch norm into the weights and a bias, where its channels are the
+    product's columns."""
+    result, weight = product.outputs[0], operand(product, 1)
+    require_private(product, add, view)
+    require_wide_float(result)
+    require_constant(weight)
+    require(rank(weight) == 2, "the weight is not a matrix")
+    require(_channels_are_columns(result, view), "the channel axis is not the product's columns")
+    factor, offset = batch_norm_line(op.root)
+    for addend, times in ((bias, 1), (optional(product, 2), attribute(product, "beta", 1))):
+        if addend is not None:
+            offset = offset + per_channel(addend, result, -1) * times * factor
+    sizes = static(dims(weight))
+    spread = (len(factor), 1) if attribute(product, "transB") else (1, len(factor))
+    weight = op.weight(scaled, [weight], sizes, as_setting(factor), sizes, spread)
+    x, shift = operand(product, 0), op.constant(offset, result)
+    if product.op_type == "Gemm":
+        folded = op.like(product, x, weight, shift, beta=None)
+    else:
+        folded = op.Add(op.like(product, x, weight), shift)
+    return folded if view is None else op.like(view, folded, *view.inputs[1:])
+
+
+def _channels_are_columns(result: ir.Value, view: ir.Node | None) -> bool:
+    if view is None:
+        return rank(result) == 2
+    if view.op_type == "Transpose":
+        return permutation(view)[1:2] == [rank(result) - 1]
+    sizes = dims(view.outputs[0])
+    return sizes[1:2] == dims(result)[-1:] and set(sizes[2:]) <= {1}
