@@ -157,10 +157,14 @@ class Window:
         return (self.size - 1) * self.dilation + 1
 
 
+def filter_shape(op: Op) -> Shape:
+    return op.shape(3 if op.kind == "QLinearConv" else 1)
+
+
 def windows(op: Op) -> list[Window]:
     spatial = op.shape()[2:]
     rank = len(spatial)
-    sizes = op.shape(1)[2:] if "Conv" in op.kind else op.attr("kernel_shape")
+    sizes = op.attr("kernel_shape") if "Pool" in op.kind else filter_shape(op)[2:]
     strides, dilations = op.attr("strides") or [1] * rank, op.attr("dilations") or [1] * rank
     pads, mode = op.attr("pads") or [0] * 2 * rank, op.attr("auto_pad", "NOTSET")
     if not all(isinstance(size, int) for size in sizes):

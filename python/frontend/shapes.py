@@ -126,10 +126,14 @@ def _range(op: Op) -> list[Shape]:
     return [(ceildiv(maximum((limit - start) * sign, 0), step * sign),)]
 
 
-@_rule("Conv ConvInteger ConvTranspose")
+@_rule("Conv ConvInteger ConvTranspose QLinearConv")
 def _convolution(op: Op) -> list[Shape]:
     counts = [window.count for window in geometry.windows(op)]
-    filters = op.shape(1)[1] * op.attr("group", 1) if op.kind == "ConvTranspose" else op.shape(1)[0]
+    filters = (
+        op.shape(1)[1] * op.attr("group", 1)
+        if op.kind == "ConvTranspose"
+        else geometry.filter_shape(op)[0]
+    )
     return [(op.shape()[0], filters, *counts)]
 
 
@@ -137,6 +141,13 @@ def _convolution(op: Op) -> list[Shape]:
 def _pool(op: Op) -> list[Shape]:
     counts = [window.count for window in geometry.windows(op)]
     return [(*op.shape()[:2], *counts)] * len(op.node.outputs)
+
+
+@_rule("OneHot")
+def _one_hot(op: Op) -> list[Shape]:
+    shape, [depth] = op.shape(), op.dims(1)
+    axis = op.axis(op.attr("axis", -1), len(shape) + 1)
+    return [(*shape[:axis], maximum(depth, 0), *shape[axis:])]
 
 
 @_rule("Resize")

@@ -1,0 +1,222 @@
+"""Builds linalg ops on `Tensor`s."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+from iree.compiler import ir
+from iree.compiler.dialects import flow, linalg, tensor
+from onnx_ir import DataType
+
+from kpad.frontend.facts import Shape
+from kpad.frontend.geometry import capped_at
+from kpad.lowering.scalars import Scalar, constant, element_type, loop_index, working_type
+from kpad.lowering.sizes import Sizes
+from kpad.lowering.tensors import Order, Tensor, filled, natural, tensor_type
+from kpad.symbolic import Dim
+from kpad.weights import SCOPE, Weights
+
+# How an axis is indexed: by a loop, by a sum of (loop, factor) terms, or always at 0.
+Index: TypeAlias = int | tuple[tuple[int, int], ...] | None
+Access: TypeAlias = tuple[Tensor, Sequence[Index]]
+Body: TypeAlias = Callable[..., Scalar]
+
+
+class Builder:
+    def __init__(self, block: ir.Block) -> None:
+        self.sizes = Sizes(block)
+        self.weights = Weights()
+        self.parameters: dict[ir.Value, str] = {}  # to keys of `weights`
+        self.cache: dict[Hashable, ir.Value] = {}  # tensors that were stored in some order
+
+    def dynamic(self, dims: Sequence[Dim]) -> list[ir.Value]:
+        return [self.sizes.value(dim) for dim in dims if not isinstance(dim, int)]
+
+    def empty(self, dims: Sequence[Dim], dtype: DataType) -> ir.Value:
+        sizes = [dim if isinstance(dim, int) else self.sizes.value(dim) for dim in dims]
+        return tensor.EmptyOp(sizes, element_type(dtype)).result
+
+    def realize(self, x: Tensor, order: Order | None = None) -> Tensor:
+        """Gives a weight or a uniform tensor a value, in `order`. A value stays as it is."""
+        if x.value is not None:
+            return x
+        order = order or natural(x.rank)
+        dims = [x.shape[axis] for axis in order]
+        if x.weight is None:
+            if 0 in dims:
+                return Tensor(x.dtype, x.shape, self.empty(dims, x.dtype), order)
+            return self.generate(x.shape, x.dtype, lambda at: self.read(x, at), order)
+        weight, key = x.weight, (x.weight.identity, order)
+        if key not in self.cache:
+            name = self.weights.add(lambda: weight.load().transpose(order))
+            kind = tensor_type(dims, x.dtype)
+            attribute = ir.Attribute.parse(f'#flow.parameter.named<"{SCOPE}"::"{name}"> : {kind}')
+            with self.sizes.here:
+                self.cache[key] = flow.TensorConstantOp(attribute, results=[kind]).result
+            self.parameters[self.cache[key]] = name
+        return Tensor(x.dtype, x.shape, self.cache[key], order)
+
+    def read(self, x: Tensor, at: Sequence[Scalar]) -> Scalar:
+        """One element. The caller keeps the indices in range."""
+        if x.uniform is not None:
+            return x.uniform()
+        x = self.realize(x)
+        return Scalar(tensor.extract(x.value, [i.value for i in x.stored(at)]), x.dtype)
+
+    def generic(
+        self,
+        loops: Sequence[Dim],
+        inputs: Sequence[Access],
+        result: Sequence[int],
+        dtype: DataType,
+        body: Body,
+        initial: float | None = None,
+    ) -> Tensor:
+        """One linalg.generic. `result` gives the loop of each result axis; the others reduce.
+
+        With `initial`, the body's last argument is the running value.
+        """
+        shape = tuple(loops[loop] for loop in result)
+        if 0 in loops:
+            return filled(initial or 0, dtype, shape)
+        order = tuple(sorted(range(len(result)), key=result.__getitem__))
+        output = self.empty([shape[axis] for axis in order], dtype)
+        if initial is not None:
+            output = _fill(output, constant(initial, dtype))
+        operands = [(self.realize(x), indices) for x, indices in inputs]
+        maps = [x.stored(indices) for x, indices in operands] + [sorted(result)]
+        kinds = ["parallel" if loop in result else "reduction" for loop in range(len(loops))]
+        op = linalg.GenericOp(
+            [output.type],
+            [x.value for x, _ in operands],
+            [output],
+            [ir.AffineMap.get(len(loops), 0, list(map(_affine, indices))) for indices in maps],
+            ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds]),
+        )
+        dtypes = [*(x.dtype for x, _ in operands), dtype]
+        block = op.regions[0].blocks.append(*map(element_type, dtypes))
+        arguments = [Scalar(*pair) for pair in zip(block.arguments, dtypes, strict=True)]
+        with self.sizes.inside(op, block):
+            element = body(*(arguments[:-1] if initial is None else arguments))
+            linalg.YieldOp([element.to(dtype).value])
+        return Tensor(dtype, shape, op.results[0], order)
+
+    def generate(
+        self,
+        shape: Sequence[Dim],
+        dtype: DataType,
+        body: Callable[..., Scalar],
+        order: Order | None = None,
+        inputs: Sequence[tuple[Tensor, Sequence[int | None]]] = (),
+    ) -> Tensor:
+        """Computes each element from its indices, and from `inputs` indexed by result axes."""
+        order = order or natural(len(shape))
+        loop_of = [order.index(axis) for axis in range(len(shape))]
+        accesses = [
+            (x, [None if axis is None else loop_of[axis] for axis in axes]) for x, axes in inputs
+        ]
+        return self.generic(
+            [shape[axis] for axis in order],
+            accesses,
+            loop_of,
+            dtype,
+            lambda *elements: body([loop_index(loop) for loop in loop_of], *elements),
+        )
+
+    def map(
+        self,
+        body: Body,
+        *inputs: Tensor,
+        dtype: DataType | None = None,
+        shape: Shape | None = None,
+        widen: bool = True,
+    ) -> Tensor:
+        """An elementwise op. The result has the first input's type and shape unless told."""
+        shape = inputs[0].shape if shape is None else shape
+        dtype = inputs[0].dtype if dtype is None else dtype
+        rank, order = len(shape), _leading_order(inputs, shape)
+        loop_of = [order.index(axis) for axis in range(rank)]
+        accesses: list[Access] = []
+        readers: list[Callable[[Sequence[Scalar]], Scalar]] = []
+        for x in inputs:
+            skipped = rank - x.rank
+            is_affine = self.check_broadcast(x.shape, shape)
+            if x.uniform is None and is_affine:
+                own = tuple(axis - skipped for axis in order if axis >= skipped)
+                indices = broadcast_indices(x.shape, shape, loop_of)
+                readers.append(_pick(len(accesses)))
+                accesses.append((self.realize(x, own), indices))
+            else:
+                readers.append(self._clamped_reader(x, loop_of[skipped:]))
+
+        def element(*arguments: Scalar) -> Scalar:
+            elements = [read(arguments) for read in readers]
+            return body(*(e.to(working_type(e.dtype)) if widen else e for e in elements))
+
+        return self.generic([shape[axis] for axis in order], accesses, loop_of, dtype, element)
+
+    def _clamped_reader(
+        self, x: Tensor, loops: Sequence[int]
+    ) -> Callable[[Sequence[Scalar]], Scalar]:
+        def read(_: Sequence[Scalar]) -> Scalar:
+            if x.uniform is not None:
+                return x.uniform()
+            last = [self.sizes.scalar(size - 1) for size in x.shape]
+            return self.read(x, [loop_index(i).min(n) for i, n in zip(loops, last, strict=True)])
+
+        return read
+
+    def check_broadcast(self, shape: Shape, full: Shape) -> bool:
+        """Whether an indexing map can express it: no dynamic dim may turn out to be stretched."""
+        if len(shape) > len(full):
+            self.sizes.require_at_most(len(shape), len(full), "an operand has too many axes")
+        is_affine = True
+        for axis, size in enumerate(shape, len(full) - len(shape)):
+            if size in (1, full[axis]):
+                continue
+            if (limit := capped_at(size, full[axis])) and limit > 1:
+                cause = f"axis {axis} is longer than {limit}, the most that the model allows"
+                self.sizes.require_at_most(full[axis], limit, cause)
+            else:
+                cause = f"the operands' sizes on axis {axis} differ, and neither is 1"
+                self.sizes.require_broadcast(size, full[axis], cause)
+                is_affine = False
+        return is_affine
+
+    def cast(self, x: Tensor, dtype: DataType) -> Tensor:
+        return x if x.dtype == dtype else self.map(lambda e: e, x, dtype=dtype, widen=False)
+
+
+def broadcast_indices(shape: Shape, full: Shape, loops: Sequence[int]) -> list[Index]:
+    return [
+        None if size == 1 and full[axis] != 1 else loops[axis]
+        for axis, size in enumerate(shape, len(full) - len(shape))
+    ]
+
+
+def _pick(position: int) -> Callable[[Sequence[Scalar]], Scalar]:
+    return lambda arguments: arguments[position]
+
+
+def _leading_order(inputs: Sequence[Tensor], shape: Shape) -> Order:
+    """The order of the stored operand that is stretched least."""
+    stored = [x for x in inputs if x.value is not None and x.rank <= len(shape)]
+    if not stored:
+        return natural(len(shape))
+    leader = max(stored, key=lambda x: sum(size != 1 for size in x.shape))
+    skipped = len(shape) - leader.rank
+    return (*range(skipped), *(axis + skipped for axis in leader.layout))
+
+
+def _affine(index: Index) -> ir.AffineExpr:
+    if index is None:
+        return ir.AffineConstantExpr.get(0)
+    if isinstance(index, int):
+        return ir.AffineDimExpr.get(index)
+    first, *others = (ir.AffineDimExpr.get(loop) * factor for loop, factor in index)
+    return sum(others, first)
+
+
+def _fill(output: ir.Value, element: Scalar) -> ir.Value:
+    op = linalg.FillOp([output.type], [element.value], [output])
+    linalg.fill_builtin_region(op.operation)
+    return op.results[0]

@@ -1,0 +1,155 @@
+"""Scalar functions with ONNX's meaning for every input, NaN and division by zero included."""
+
+import math as host
+from collections.abc import Callable
+
+from iree.compiler.dialects import math
+
+from kpad.lowering import doubles
+from kpad.lowering.scalars import F64, I64, Scalar
+
+Function = Callable[[Scalar], Scalar]
+
+
+def _native(name: str) -> Function:
+    """One math op in f32."""
+    return lambda x: doubles.FUNCTIONS[name](x) if x.dtype == F64 else x.apply(getattr(math, name))
+
+
+def _in_f64(function: Function) -> Function:
+    """For rare ops, whose f32 approximations in IREE are coarse or wrong at the edges."""
+    return lambda x: function(x.to(F64)).to(x.dtype)
+
+
+exp, tanh, erf, log = map(_native, ("exp", "tanh", "erf", "log"))
+log1p, expm1 = _native("log1p"), _native("expm1")
+sin, cos, tan, atan = (_in_f64(doubles.FUNCTIONS[name]) for name in ("sin", "cos", "tan", "atan"))
+
+
+def sqrt(x: Scalar) -> Scalar:
+    return x.apply(math.sqrt) if x.is_float else x.to(F64).apply(math.sqrt).to(x.dtype)
+
+
+def floor(x: Scalar) -> Scalar:
+    return x.apply(math.floor)
+
+
+def ceil(x: Scalar) -> Scalar:
+    return x.apply(math.ceil)
+
+
+def round_even(x: Scalar) -> Scalar:
+    return x.apply(math.roundeven)
+
+
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (exp(-x) + 1)
+
+
+def softplus(x: Scalar) -> Scalar:
+    return x.max(0) + log1p(exp(-abs(x)))
+
+
+def sign(x: Scalar) -> Scalar:
+    return (x > 0).select(1, (x < 0).select(-1, x))
+
+
+@_in_f64
+def asin(x: Scalar) -> Scalar:
+    return atan(x / sqrt((1 - x) * (x + 1)))
+
+
+@_in_f64
+def acos(x: Scalar) -> Scalar:
+    return atan(sqrt((1 - x) / (x + 1))) * 2
+
+
+@_in_f64
+def sinh(x: Scalar) -> Scalar:
+    half = expm1(abs(x) * 0.5)  # by half angles, so that nothing overflows early
+    root = half + 1
+    finite = (half + half / root) * 0.5 * (root + 1 / root)
+    return root.equals(host.inf).select(root, finite).copysign(x)
+
+
+@_in_f64
+def cosh(x: Scalar) -> Scalar:
+    root = exp(abs(x) * 0.5)
+    return root * 0.5 * root + 0.5 / root / root
+
+
+@_in_f64
+def asinh(x: Scalar) -> Scalar:
+    size = abs(x)
+    near = log1p(size + size * size / (sqrt(size * size + 1) + 1))
+    return (size > 1e9).select(log(size) + host.log(2), near).copysign(x)
+
+
+@_in_f64
+def acosh(x: Scalar) -> Scalar:
+    near = log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1))
+    return (x > 1e9).select(log(x) + host.log(2), near)
+
+
+@_in_f64
+def atanh(x: Scalar) -> Scalar:
+    return (log1p(abs(x) * 2 / (1 - abs(x))) * 0.5).copysign(x)
+
+
+def _safe_divisor(b: Scalar) -> Scalar:
+    """The processor traps on a zero divisor, and on the lowest integer over -1."""
+    return (b.equals(0) if b.is_unsigned else b.equals(0) | b.equals(-1)).select(1, b)
+
+
+def divide(a: Scalar, b: Scalar) -> Scalar:
+    """An integer over zero is zero, as in NumPy."""
+    if a.is_float:
+        return a / b
+    safe = _safe_divisor(b)
+    return safe.equals(b).select(a / safe, a * b)
+
+
+def remainder(a: Scalar, b: Scalar) -> Scalar:
+    """With the sign of the dividend."""
+    return a % (b if a.is_float else _safe_divisor(b))
+
+
+def modulo(a: Scalar, b: Scalar) -> Scalar:
+    """With the sign of the divisor."""
+    rest = remainder(a, b)
+    result = (rest.differs(0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
+    return rest.equals(0).select(rest.copysign(b), result) if a.is_float else result
+
+
+def whole_power(x: Scalar, exponent: int) -> Scalar:
+    if exponent < 0:
+        return divide(x.like(1), whole_power(x, -exponent))
+    if exponent < 2:
+        return x if exponent else x.like(1)
+    root = whole_power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+def power(x: Scalar, y: Scalar) -> Scalar:
+    if not x.is_float and not y.is_float:
+        return _integer_power(x, y.to(I64))
+    base, y = x.to(F64), y.to(F64)
+    size = abs(base).equals(1).select(y.is_nan().select(y, 1), exp(y * log(abs(base))))
+    is_whole = floor(y).equals(y)
+    is_odd = is_whole & floor(y * 0.5).differs(y * 0.5)
+    is_complex = (base < 0) & (base > -host.inf) & ~is_whole
+    signed = is_complex.select(host.nan, is_odd.select(size.copysign(base), size))
+    result = (y.equals(0) | base.equals(1)).select(1, signed)
+    if not x.is_float:  # 3 ** 2.0 must not truncate to 8
+        nearest = round_even(result)
+        result = (abs(result - nearest) <= abs(result) * 1e-14).select(nearest, result)
+    return result.to(x.dtype)
+
+
+def _integer_power(x: Scalar, y: Scalar) -> Scalar:
+    result, factor = x.like(1), x
+    for bit in range(7):  # a higher exponent overflows, unless x is 0, 1 or -1
+        result = (y & (1 << bit)).differs(0).select(result * factor, result)
+        factor = factor * factor
+    vanishes = ((y < 0) & abs(x).differs(1)) | ((y > 0) & x.equals(0))
+    return vanishes.select(0, result)

@@ -1,0 +1,55 @@
+"""Tensors whose elements are known at compile time, as numbers or as dynamic sizes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir
+
+from kpad.frontend.constants import SMALL
+from kpad.frontend.facts import Fact, Unsupported
+from kpad.lowering.builder import Builder
+from kpad.lowering.scalars import SUPPORTED, Scalar
+from kpad.lowering.tensors import Tensor, Weight, filled
+from kpad.lowering.views import reshape
+from kpad.weights import Array
+
+
+def known_tensor(b: Builder, fact: Fact) -> Tensor:
+    assert fact.dtype is not None and fact.shape is not None
+    dtype, shape, data = fact.dtype, fact.shape, fact.tensor
+    if data is None:
+        assert fact.content is not None
+        return reshape(b, _sizes_as_tensor(b, fact.content, dtype), shape)
+    if dtype not in SUPPORTED:
+        if dtype == onnx_ir.DataType.STRING or not dtype.is_integer():
+            raise Unsupported(f"the type {dtype} is not supported")
+        dtype = onnx_ir.DataType.INT8  # of 2-bit and 4-bit weights
+    if data.size == 0:
+        return filled(0, dtype, shape)
+    # A large tensor is only looked at when that is free: neither computed nor copied.
+    if data.size <= SMALL or isinstance(data, onnx_ir.Tensor):
+        array = data.numpy()
+        if not any(array.strides) or (data.size <= SMALL and _is_uniform(array)):
+            return filled(array.flat[0], dtype, shape)
+    return Tensor(
+        dtype, shape, weight=Weight(fact, lambda: np.asarray(data.numpy(), dtype.numpy()))
+    )
+
+
+def _is_uniform(array: Array) -> bool:
+    bits = array.view(f"u{array.itemsize}")
+    return bool((bits == bits.flat[0]).all())
+
+
+def _sizes_as_tensor(b: Builder, content: Array, dtype: onnx_ir.DataType) -> Tensor:
+    dims = list(content.flat)
+    if len(set(dims)) == 1:
+        return Tensor(dtype, (len(dims),), uniform=lambda: b.sizes.scalar(dims[0]).to(dtype))
+
+    def element(at: Sequence[Scalar]) -> Scalar:
+        chosen = b.sizes.scalar(dims[0])
+        for position, dim in enumerate(dims[1:], 1):
+            chosen = at[0].equals(position).select(b.sizes.scalar(dim), chosen)
+        return chosen
+
+    return b.generate([len(dims)], dtype, element)

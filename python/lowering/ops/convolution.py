@@ -1,0 +1,141 @@
+"""Convolution as one channels-last contraction."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx_ir import DataType
+
+from kpad.frontend.facts import Unsupported
+from kpad.frontend.geometry import Span, Window, windows
+from kpad.lowering.builder import Builder, Index
+from kpad.lowering.ops.matmul import contract
+from kpad.lowering.rules import Call, lowers
+from kpad.lowering.scalars import Scalar, working_type
+from kpad.lowering.tensors import Tensor, channels_last, filled, natural
+from kpad.lowering.views import arrange, conform, pad, permute, reshape, take
+from kpad.symbolic import Dim, maximum
+
+
+def padded_for(b: Builder, x: Tensor, spatial: Sequence[Window], filler: float) -> Tensor:
+    """`x`, channels last, with room for every window."""
+    amounts: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
+    for axis, (size, window) in enumerate(zip(x.shape[2:], spatial, strict=True), 2):
+        cause = f"axis {axis} of its input is shorter than the window"
+        b.sizes.require_at_most(1, window.count, cause)
+        reach = (window.count - 1) * window.stride + window.extent - size - window.before
+        is_covered = not isinstance(reach, int) and window.count == _plain_count(size, window)
+        after = window.after if is_covered else maximum(window.after, reach)
+        amounts.append((window.before, maximum(after, 0)))
+    return pad(b, arrange(b, x, channels_last(x.rank)), amounts, filled(filler, x.dtype))
+
+
+def _plain_count(size: Dim, window: Window) -> Dim:
+    return (size + window.before + window.after - window.extent) // window.stride + 1
+
+
+def window_indices(spatial: Sequence[Window], first_tap: int) -> list[Index]:
+    """Where loops 1.. run over the outputs and loops `first_tap`.. over a window."""
+    return [
+        ((1 + axis, window.stride), (first_tap + axis, window.dilation))
+        for axis, window in enumerate(spatial)
+    ]
+
+
+def convolve(
+    b: Builder, op: Call, x: Tensor, filters: Tensor, spatial: Sequence[Window], dtype: DataType
+) -> Tensor:
+    groups, (count, depth, *taps) = op.attr("group", 1), filters.shape
+    if not isinstance(count, int) or not isinstance(depth, int):
+        raise Unsupported("its filter must have a static shape")
+    if groups < 1 or count % groups:
+        raise op.error(f"{count} filters do not divide into {groups} groups")
+    cause = f"its input must have {depth * groups} channels"
+    x = conform(b, x, (x.shape[0], depth * groups, *x.shape[2:]), cause)
+    x = padded_for(b, x, spatial, 0)
+    rank = len(spatial)
+    outer = [x.shape[0], *(window.count for window in spatial)]
+    positions = range(1, rank + 1)
+    channel = rank + 1  # the loop after the batch and the positions
+
+    def filter_stored_as(shape: Sequence[Dim], order: Sequence[int]) -> Tensor:
+        return arrange(b, permute(reshape(b, filters, (*shape, *taps)), order))
+
+    if groups == 1:  # loops (n, oh, ow, f, kh, kw, c)
+        loops = [*outer, count, *taps, depth]
+        last = len(loops) - 1
+        weights = filter_stored_as((count, depth), [*range(2, rank + 2), 1, 0])
+        inputs = [
+            (x, [0, last, *window_indices(spatial, channel + 1)]),
+            (weights, [*range(channel + 1, last + 1), channel]),
+        ]
+        return contract(b, loops, inputs, [0, channel, *positions], dtype)
+    if depth == 1 and count == groups:  # loops (n, oh, ow, c, kh, kw)
+        loops = [*outer, count, *taps]
+        weights = filter_stored_as((count,), [*positions, 0])
+        inputs = [
+            (x, [0, channel, *window_indices(spatial, channel + 1)]),
+            (weights, [*range(channel + 1, len(loops)), channel]),
+        ]
+        return contract(b, loops, inputs, [0, channel, *positions], dtype)
+    loops = [*outer, groups, count // groups, *taps, depth]  # (n, oh, ow, g, f, kh, kw, c)
+    last = len(loops) - 1
+    x = reshape(b, x, (x.shape[0], groups, depth, *x.shape[2:]))
+    x = arrange(b, x, (0, *range(3, rank + 3), 1, 2))
+    weights = filter_stored_as((groups, count // groups, depth), [0, *range(3, rank + 3), 2, 1])
+    inputs = [
+        (x, [0, channel, last, *window_indices(spatial, channel + 2)]),
+        (weights, [channel, *range(channel + 2, last + 1), channel + 1]),
+    ]
+    grouped = contract(b, loops, inputs, [0, channel, channel + 1, *positions], dtype)
+    return reshape(b, grouped, (outer[0], count, *outer[1:]))
+
+
+def add_bias(b: Builder, x: Tensor, bias: Tensor, dtype: DataType) -> Tensor:
+    """Adds a vector along the channels, which are stored last."""
+    bias = conform(b, bias, x.shape[1:2], "its bias needs one element per filter")
+    order = channels_last(x.rank)
+    result = b.map(lambda total, offset: total + offset, permute(x, order), bias, dtype=dtype)
+    return permute(result, [order.index(axis) for axis in natural(x.rank)])
+
+
+def _finish(b: Builder, op: Call, x: Tensor) -> Tensor:
+    return add_bias(b, x, op[2], op.result_type) if op.has(2) else b.cast(x, op.result_type)
+
+
+@lowers("Conv")
+def _conv(b: Builder, op: Call) -> Tensor:
+    return _finish(b, op, convolve(b, op, op[0], op[1], windows(op), working_type(op.result_type)))
+
+
+@lowers("ConvTranspose")
+def _conv_transpose(b: Builder, op: Call) -> Tensor:
+    """A convolution, with the filter mirrored, over the input spread out by the strides."""
+    x, spatial, groups = op[0], windows(op), op.attr("group", 1)
+    channels, per_group, *taps = op[1].shape
+    split = reshape(b, op[1], (groups, channels // groups, per_group, *taps))
+    swapped = permute(split, [0, 2, 1, *range(3, split.rank)])
+    filters = _mirrored(b, reshape(b, swapped, (groups * per_group, channels // groups, *taps)))
+
+    def spread(at: Sequence[Scalar]) -> Scalar:
+        source, hits = list(at[:2]), []
+        for index, size, window in zip(at[2:], x.shape[2:], spatial, strict=True):
+            offset = index - b.sizes.scalar(window.extent - 1 - window.before)
+            source.append((offset / window.stride).clamp(0, b.sizes.scalar(size - 1)))
+            hits.append((source[-1] * window.stride).equals(offset))
+        element = b.read(x, source)
+        for hit in hits:
+            element = hit.select(element, 0)
+        return element
+
+    shape = (*x.shape[:2], *(window.count + window.extent - 1 for window in spatial))
+    dense = b.generate(shape, x.dtype, spread, channels_last(x.rank))
+    plain = [replace(window, stride=1, before=0, after=0) for window in spatial]
+    return _finish(b, op, convolve(b, op, dense, filters, plain, working_type(op.result_type)))
+
+
+def _mirrored(b: Builder, filters: Tensor) -> Tensor:
+    if filters.weight is not None:
+        flip = (slice(None),) * 2 + (slice(None, None, -1),) * (filters.rank - 2)
+        return replace(filters, weight=filters.weight.then("mirror", lambda data: data[flip]))
+    spans = [Span(0, size) for size in filters.shape[:2]]
+    return take(b, filters, spans + [Span(size - 1, size, -1) for size in filters.shape[2:]])

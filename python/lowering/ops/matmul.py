@@ -1,0 +1,132 @@
+"""Matrix products: one contraction on a zero fill, at full rank."""
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+
+from onnx_ir import DataType
+
+from kpad.frontend.geometry import broadcast_shapes
+from kpad.lowering.builder import Access, Builder, Index, broadcast_indices
+from kpad.lowering.rules import Call, lowers
+from kpad.lowering.scalars import Scalar, working_type
+from kpad.lowering.tensors import Tensor
+from kpad.lowering.views import agreed, conform
+from kpad.symbolic import Dim
+
+
+def contract(
+    b: Builder,
+    loops: Sequence[Dim],
+    inputs: Sequence[Access],
+    result: Sequence[int],
+    dtype: DataType,
+) -> Tensor:
+    """The sum of products, accumulated in `dtype`."""
+
+    def body(*arguments: Scalar) -> Scalar:
+        *factors, running = arguments
+        term: Scalar = reduce(operator.mul, [factor.to(dtype) for factor in factors])
+        return running + term
+
+    return b.generic(loops, inputs, result, dtype, body, initial=0)
+
+
+def _with_size(b: Builder, x: Tensor, axis: int, size: Dim) -> Tensor:
+    shape = list(x.shape)
+    shape[axis] = size
+    return conform(b, x, shape, "the operands' inner sizes differ")
+
+
+def _stretch(b: Builder, x: Tensor, full: tuple[Dim, ...]) -> Tensor:
+    """Copies `x` out to the full sizes when only run time tells which axes are stretched."""
+    if b.check_broadcast(x.shape, full):
+        return x
+    wanted = tuple(
+        1 if have == 1 else want for have, want in zip(x.shape, full[-x.rank :], strict=True)
+    )
+    return b.map(lambda element: element, x, shape=wanted, widen=False)
+
+
+def matmul(b: Builder, op: Call, left: Tensor, right: Tensor, dtype: DataType) -> Tensor:
+    right_k = -min(right.rank, 2)
+    depth = agreed(left.shape[-1], right.shape[right_k])
+    left, right = _with_size(b, left, -1, depth), _with_size(b, right, right_k, depth)
+    batch = broadcast_shapes(op, [left.shape[:-2], right.shape[:-2]])
+    rows, columns = left.shape[-2:-1], right.shape[-1:] if right.rank > 1 else ()
+    loops = [*batch, *rows, *columns, depth]
+    k = len(loops) - 1
+
+    def access(x: Tensor, own: list[int]) -> Access:
+        x = _stretch(b, x, (*batch, *x.shape[-2:]))
+        return x, [*broadcast_indices(x.shape[:-2], batch, range(len(batch))), *own]
+
+    inputs = [
+        access(left, [len(batch)] * len(rows) + [k]),
+        access(right, [k] + [k - 1] * len(columns)),
+    ]
+    return contract(b, loops, inputs, range(k), dtype)
+
+
+@lowers("MatMul")
+def _matmul(b: Builder, op: Call) -> Tensor:
+    return b.cast(matmul(b, op, op[0], op[1], working_type(op.result_type)), op.result_type)
+
+
+@lowers("Gemm")
+def _gemm(b: Builder, op: Call) -> Tensor:
+    left_k, right_k = 1 - op.attr("transA", 0), op.attr("transB", 0)
+    depth = agreed(op[0].shape[left_k], op[1].shape[right_k])
+    left, right = _with_size(b, op[0], left_k, depth), _with_size(b, op[1], right_k, depth)
+    loops = [left.shape[1 - left_k], right.shape[1 - right_k], depth]
+    inputs = [(left, [0, 2] if left_k else [2, 0]), (right, [1, 2] if right_k else [2, 1])]
+    result = contract(b, loops, inputs, [0, 1], working_type(op.result_type))
+    alpha, beta = op.attr("alpha", 1.0), op.attr("beta", 1.0)
+
+    def scaled(x: Scalar, factor: float) -> Scalar:
+        if factor == 1:
+            return x
+        return x * factor if x.is_float else (x.to(DataType.DOUBLE) * factor).to(x.dtype)
+
+    if op.has(2) and beta != 0:
+        return b.map(
+            lambda x, c: scaled(x, alpha) + scaled(c, beta), result, op[2], dtype=op.result_type
+        )
+    if alpha != 1:
+        return b.map(lambda x: scaled(x, alpha), result, dtype=op.result_type)
+    return b.cast(result, op.result_type)
+
+
+@lowers("Einsum")
+def _einsum(b: Builder, op: Call) -> Tensor:
+    given, arrow, wanted = op.attr("equation").replace(" ", "").partition("->")
+    terms = [_labels(term, x.rank) for term, x in zip(given.split(","), op.inputs, strict=True)]
+    every = [label for term in terms for label in term]
+    spread = sorted({label for label in every if isinstance(label, int)})
+    if not arrow:
+        once = sorted(
+            label for label in every if isinstance(label, str) and every.count(label) == 1
+        )
+        wanted = "..." + "".join(once)
+    output = _labels(wanted, len(wanted.replace("...", "")) + len(spread))
+    sizes: dict[str | int, Dim] = {}
+    for term, x in zip(terms, op.inputs, strict=True):
+        for label, size in zip(term, x.shape, strict=True):
+            [sizes[label]] = broadcast_shapes(op, [(sizes.get(label, 1),), (size,)])
+    labels = list(dict.fromkeys([*output, *every]))
+    inputs: list[Access] = []
+    for term, x in zip(terms, op.inputs, strict=True):
+        full = tuple(sizes[label] for label in term)
+        x = _stretch(b, x, full)
+        indices: list[Index] = broadcast_indices(x.shape, full, [labels.index(n) for n in term])
+        inputs.append((x, indices))
+    loops = [sizes[label] for label in labels]
+    result = contract(b, loops, inputs, range(len(output)), working_type(op.result_type))
+    return b.cast(result, op.result_type)
+
+
+def _labels(term: str, rank: int) -> list[str | int]:
+    """One label per axis. Those under an ellipsis are numbered from the right."""
+    before, ellipsis, after = term.partition("...")
+    hidden = rank - len(before) - len(after) if ellipsis else 0
+    return [*before, *range(-hidden, 0), *after]

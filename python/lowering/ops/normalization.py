@@ -1,0 +1,125 @@
+"""Softmax and the normalizations."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from iree.compiler.dialects import linalg
+
+from kpad.frontend.facts import Unsupported, fact_of
+from kpad.lowering import formulas as f
+from kpad.lowering.builder import Builder
+from kpad.lowering.ops.reductions import keep_axes, largest, mean, position_of, root, sum_of
+from kpad.lowering.rules import Call, lowers
+from kpad.lowering.scalars import F32, I64, Scalar, working_type
+from kpad.lowering.tensors import Tensor, natural
+from kpad.lowering.views import along, conform, reshape
+
+
+@lowers("LogSoftmax", "Softmax")
+def _softmax(b: Builder, op: Call) -> Tensor:
+    axis = op.axis(op.attr("axis", -1))
+    x = b.realize(b.cast(op[0], working_type(op[0].dtype)))
+    if op.kind == "Softmax" and x.dtype == F32:
+        output = b.empty(x.stored(x.shape), F32)
+        softmax = linalg.SoftmaxOp([output.type], x.value, output, x.layout.index(axis))
+        return b.cast(replace(x, value=softmax.results[0]), op.result_type)
+    shifted = b.map(lambda e, top: e - top, x, keep_axes(b, largest(b, x, [axis]), x, [axis]))
+    total = keep_axes(b, sum_of(b, shifted, [axis], f.exp), x, [axis])
+    if op.kind == "Softmax":
+        return b.map(lambda e, sum_: f.exp(e) / sum_, shifted, total, dtype=op.result_type)
+    return b.map(lambda e, log: e - log, shifted, b.map(f.log, total), dtype=op.result_type)
+
+
+@lowers("Hardmax")
+def _hardmax(b: Builder, op: Call) -> Tensor:
+    x, axis = op[0], op.axis(op.attr("axis", -1))
+    first = position_of(b, x, axis, largest(b, x, [axis]))
+    others = [other for other in natural(x.rank) if other != axis]
+    return b.generate(
+        x.shape, x.dtype, lambda at, i: at[axis].to(I64).equals(i), x.layout, [(first, others)]
+    )
+
+
+def _inverse_deviation(b: Builder, op: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Of values whose mean is taken as zero."""
+    squares = mean(b, x, axes, term=lambda element: element * element)
+    inverse = b.map(lambda square: 1 / f.sqrt(square + op.attr("epsilon", 1e-5)), squares)
+    return keep_axes(b, inverse, x, axes)
+
+
+def _standardize(
+    b: Builder, op: Call, x: Tensor, axes: Sequence[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The centered values, the mean, and the inverse standard deviation."""
+    average = keep_axes(b, mean(b, x, axes), x, axes)
+    centered = b.map(lambda element, center: element - center, x, average, dtype=average.dtype)
+    return centered, average, _inverse_deviation(b, op, centered, axes)
+
+
+def _affine(x: Scalar, inverse: Scalar, scale: Scalar, bias: Scalar | None = None) -> Scalar:
+    scaled = (x * inverse).to(scale.dtype) * scale
+    return scaled if bias is None else scaled + bias
+
+
+@lowers("LayerNormalization")
+def _layer_normalization(b: Builder, op: Call) -> list[Tensor]:
+    x = op[0]
+    axes = range(op.axis(op.attr("axis", -1)), x.rank)
+    centered, average, inverse = _standardize(b, op, x, axes)
+    parameters = [op[position] for position in (1, 2) if op.has(position)]
+    statistics = [
+        b.cast(statistic, fact_of(output).dtype or F32)
+        for statistic, output in zip((average, inverse), op.node.outputs[1:], strict=False)
+    ]
+    return [b.map(_affine, centered, inverse, *parameters, dtype=x.dtype), *statistics]
+
+
+@lowers("RMSNormalization")
+def _rms_normalization(b: Builder, op: Call) -> Tensor:
+    axes = range(op.axis(op.attr("axis", -1)), op[0].rank)
+    inverse = _inverse_deviation(b, op, op[0], axes)
+    return b.map(_affine, op[0], inverse, op[1], dtype=op.result_type)
+
+
+def _per_channel(b: Builder, op: Call, position: int) -> Tensor:
+    x = op[0]
+    channels = x.shape[1:2] or (1,)
+    vector = conform(b, op[position], channels, f"input {position} needs one element per channel")
+    return along(b, vector, min(1, x.rank - 1), x.rank)
+
+
+@lowers("InstanceNormalization")
+def _instance_normalization(b: Builder, op: Call) -> Tensor:
+    centered, _, inverse = _standardize(b, op, op[0], range(2, op[0].rank))
+    scale, bias = _per_channel(b, op, 1), _per_channel(b, op, 2)
+    return b.map(_affine, centered, inverse, scale, bias, dtype=op.result_type)
+
+
+@lowers("GroupNormalization")
+def _group_normalization(b: Builder, op: Call) -> Tensor:
+    x, groups = op[0], op.attr("num_groups")
+    grouped = reshape(b, x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
+    centered, _, inverse = _standardize(b, op, grouped, range(2, grouped.rank))
+    shape = (*grouped.shape[1:3], *[1] * (x.rank - 2))
+    scale, bias = reshape(b, op[1], shape), reshape(b, op[2], shape)
+    return reshape(b, b.map(_affine, centered, inverse, scale, bias, dtype=x.dtype), x.shape)
+
+
+@lowers("BatchNormalization")
+def _batch_normalization(b: Builder, op: Call) -> Tensor:
+    if op.attr("training_mode", 0):
+        raise Unsupported("training mode is not supported")
+
+    def body(x: Scalar, *parameters: Scalar) -> Scalar:
+        scale, bias, center, variance = (parameter.to(x.dtype) for parameter in parameters)
+        return (x - center) * (scale / f.sqrt(variance + op.attr("epsilon", 1e-5))) + bias
+
+    return b.map(body, op[0], *(_per_channel(b, op, position) for position in range(1, 5)))
+
+
+@lowers("LpNormalization")
+def _lp_normalization(b: Builder, op: Call) -> Tensor:
+    x, axes, p = op[0], [op.axis(op.attr("axis", -1))], op.attr("p", 2)
+    total = sum_of(b, x, axes, lambda element: f.whole_power(abs(element), p))
+    norm = keep_axes(b, b.map(lambda sum_: root(sum_, p), total), x, axes)
+    return b.map(lambda element, size: size.equals(0).select(0, element / size), x, norm)

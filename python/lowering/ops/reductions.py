@@ -1,0 +1,185 @@
+"""Reductions along axes."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from onnx_ir import DataType
+
+from kpad.frontend.geometry import reduced_axes
+from kpad.lowering import formulas as f
+from kpad.lowering.builder import Body, Builder
+from kpad.lowering.rules import Call, lowers
+from kpad.lowering.scalars import F64, I64, Scalar, extremes, is_float, loop_index, working_type
+from kpad.lowering.tensors import Tensor
+from kpad.lowering.views import reshape
+from kpad.symbolic import product
+
+_SCAN_RADIX = 16
+_MAX_DYNAMIC_SCAN = _SCAN_RADIX**5
+
+
+def reduce(
+    b: Builder,
+    x: Tensor,
+    axes: Sequence[int],
+    body: Body,
+    initial: float,
+    dtype: DataType | None = None,
+    per_result: Sequence[Tensor] = (),
+) -> Tensor:
+    """Drops the axes. The body takes an element, one of each of `per_result`, and the running value."""
+    loop_of = [x.layout.index(axis) for axis in range(x.rank)]
+    kept = [loop for axis, loop in enumerate(loop_of) if axis not in axes]
+    inputs = [(x, loop_of), *((extra, kept) for extra in per_result)]
+    return b.generic(x.stored(x.shape), inputs, kept, dtype or x.dtype, body, initial)
+
+
+def keep_axes(b: Builder, reduced: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reshape(b, reduced, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def sum_of(
+    b: Builder,
+    x: Tensor,
+    axes: Sequence[int],
+    term: Body = lambda element: element,
+    per_result: Sequence[Tensor] = (),
+) -> Tensor:
+    def body(*arguments: Scalar) -> Scalar:
+        return arguments[-1] + term(*(argument.widened() for argument in arguments[:-1]))
+
+    return reduce(b, x, axes, body, 0, working_type(x.dtype), per_result)
+
+
+def mean(
+    b: Builder,
+    x: Tensor,
+    axes: Sequence[int],
+    dtype: DataType | None = None,
+    term: Body = lambda element: element,
+) -> Tensor:
+    count = product(x.shape[axis] for axis in axes)
+
+    def divided(total: Scalar) -> Scalar:
+        if isinstance(count, int):
+            return f.divide(total, total.like(count))
+        return f.divide(total, b.sizes.scalar(count).to(total.dtype))
+
+    return b.map(divided, sum_of(b, x, axes, term), dtype=dtype)
+
+
+def largest(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce(b, x, axes, lambda e, running: running.max(e), extremes(x.dtype)[0])
+
+
+def smallest(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce(b, x, axes, lambda e, running: running.min(e), extremes(x.dtype)[1])
+
+
+def root(x: Scalar, degree: int) -> Scalar:
+    return x if degree == 1 else f.sqrt(x) if degree == 2 else f.power(x, x.like(1 / degree))
+
+
+def _real(x: Scalar) -> Scalar:
+    return x if x.is_float else x.to(F64)
+
+
+def _square(x: Scalar) -> Scalar:
+    return x * x
+
+
+# op -> (the term that is summed, what is applied to the sum)
+_SUMS: dict[str, tuple[Callable[[Scalar], Scalar], Body | None]] = {
+    "ReduceL1": (abs, None),
+    "ReduceL2": (_square, f.sqrt),
+    "ReduceLogSum": (lambda x: x, lambda total: f.log(_real(total))),
+    "ReduceSum": (lambda x: x, None),
+    "ReduceSumSquare": (_square, None),
+}
+
+
+def _log_sum_exp(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    x = x if is_float(x.dtype) else b.cast(x, F64)
+    shift = b.map(lambda top: (abs(top) < math.inf).select(top, 0), largest(b, x, axes))
+    total = sum_of(b, x, axes, lambda element, top: f.exp(element - top), [shift])
+    return b.map(lambda sum_, top: f.log(sum_) + top, total, shift)
+
+
+def _product(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce(b, x, axes, lambda e, running: running * e.widened(), 1, working_type(x.dtype))
+
+
+_OTHERS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": largest,
+    "ReduceMean": mean,
+    "ReduceMin": smallest,
+    "ReduceProd": _product,
+}
+
+
+@lowers(*_SUMS, *_OTHERS)
+def _reduction(b: Builder, op: Call) -> Tensor:
+    x, axes = op[0], reduced_axes(op)
+    if op.kind in _SUMS:
+        term, finish = _SUMS[op.kind]
+        result = sum_of(b, x, axes, term)
+        result = b.map(finish, result) if finish else result
+    else:
+        result = _OTHERS[op.kind](b, x, axes)
+    result = b.cast(result, x.dtype)
+    return keep_axes(b, result, x, axes) if op.attr("keepdims", 1) else result
+
+
+def position_of(b: Builder, x: Tensor, axis: int, wanted: Tensor, last: bool = False) -> Tensor:
+    """Where along an axis each of `wanted` is. NaN matches NaN."""
+    none = -1 if last else extremes(I64)[1]
+
+    def body(element: Scalar, target: Scalar, running: Scalar) -> Scalar:
+        is_hit = element.equals(target)
+        is_hit = is_hit | element.is_nan() if element.is_float else is_hit
+        index = is_hit.select(loop_index(x.layout.index(axis)).to(I64), none)
+        return running.max(index) if last else running.min(index)
+
+    return reduce(b, x, [axis], body, none, I64, [wanted])
+
+
+@lowers("ArgMax", "ArgMin")
+def _arg_extreme(b: Builder, op: Call) -> Tensor:
+    x, axes = op[0], reduced_axes(op)
+    b.sizes.require_at_most(1, x.shape[axes[0]], "the axis is empty")
+    best = (largest if op.kind == "ArgMax" else smallest)(b, x, axes)
+    result = position_of(b, x, axes[0], best, bool(op.attr("select_last_index", 0)))
+    return keep_axes(b, result, x, axes) if op.attr("keepdims", 1) else result
+
+
+@lowers("CumProd", "CumSum")
+def _cumulative(b: Builder, op: Call) -> Tensor:
+    """In log(n) elementwise steps, each of which combines elements further apart."""
+    x, axis = op[0], op.axis(op.ints(1)[0])
+    neutral, combine = (0, operator.add) if op.kind == "CumSum" else (1, operator.mul)
+    length, direction = x.shape[axis], 1 if op.attr("reverse", 0) else -1
+    most = length if isinstance(length, int) else _MAX_DYNAMIC_SCAN
+    b.sizes.require_at_most(length, most, f"a dynamic axis may be at most {most} long")
+
+    def step(source: Tensor, distances: Sequence[int]) -> Tensor:
+        def body(at: Sequence[Scalar]) -> Scalar:
+            terms = []
+            for distance in distances:
+                index = at[axis] + direction * distance
+                inside = index.clamp(0, b.sizes.scalar(length - 1))
+                element = b.read(source, [*at[:axis], inside, *at[axis + 1 :]]).widened()
+                terms.append(inside.equals(index).select(element, neutral))
+            result = terms[0]
+            for term in terms[1:]:
+                result = combine(result, term)
+            return result
+
+        return b.generate(x.shape, working_type(x.dtype), body, x.layout)
+
+    result, reach = step(x, [1]) if op.attr("exclusive", 0) else x, 1
+    while reach < most:
+        result = step(result, range(0, min(reach * _SCAN_RADIX, most), reach))
+        reach *= _SCAN_RADIX
+    return b.cast(result, x.dtype)

@@ -1,0 +1,101 @@
+"""The run-time values of dynamic sizes, and the checks on them."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+from iree.compiler import ir
+from iree.compiler.dialects import cf, tensor
+
+from kpad.errors import Error
+from kpad.ir.arithmetic import emit_dim, index_constant
+from kpad.lowering.scalars import INDEX, Scalar
+from kpad.symbolic import Dim, as_atom, is_at_most, symbols_of
+
+
+class Sizes:
+    """What depends on the inputs' shapes alone goes at the top of the function, before any work."""
+
+    def __init__(self, block: ir.Block) -> None:
+        self.here = ir.InsertionPoint(block)  # in the function's block, even from inside an op
+        self.subject = ""  # the node that a failed check blames
+        with self.here:
+            self._end_of_top = index_constant(0).owner
+        self._top = ir.InsertionPoint(self._end_of_top)
+        self._values: dict[Dim, ir.Value] = {}
+        self._symbols: dict[str, ir.Value] = {}
+        self._late: set[str] = set()
+        self._checked: set[Hashable] = set()
+
+    def is_unbound(self, dim: Dim) -> bool:
+        atom = as_atom(dim)
+        return atom is not None and not atom.args and atom.text not in self._symbols
+
+    def bind(self, name: Dim, value: ir.Value) -> None:
+        """Gives a value to a symbol that depends on data."""
+        self._symbols[str(name)] = value
+        self._late.add(str(name))
+
+    def bind_shape(self, shape: Sequence[Dim], value: ir.Value, *, at_top: bool = False) -> None:
+        """Reads the symbols that have no value yet from a tensor of that shape."""
+        for axis, dim in enumerate(shape):
+            if self.is_unbound(dim):
+                position = self.value(axis)
+                with self._top if at_top else self.here:
+                    self._symbols[str(dim)] = tensor.dim(value, position)
+                if not at_top:
+                    self._late.add(str(dim))
+
+    def value(self, dim: Dim) -> ir.Value:
+        if dim not in self._values:
+            with self._place(dim):
+                constant = index_constant if isinstance(dim, int) else self.value
+                self._values[dim] = emit_dim(dim, self._symbols.__getitem__, constant)
+        return self._values[dim]
+
+    def scalar(self, dim: Dim) -> Scalar:
+        """For use inside an op's body."""
+        return Scalar(index_constant(dim) if isinstance(dim, int) else self.value(dim), INDEX)
+
+    def require_equal(self, a: Dim, b: Dim, cause: str) -> None:
+        if a != b:
+            self._require(frozenset((a, b)), (a, b), Scalar.equals, cause)
+
+    def require_at_most(self, a: Dim, b: Dim, cause: str) -> None:
+        if not is_at_most(a, b):
+            self._require(("at most", a, b), (a, b), Scalar.__le__, cause)
+
+    def require_different(self, a: Dim, b: Dim, cause: str) -> None:
+        self._require(("different", a, b), (a, b), Scalar.differs, cause)
+
+    def require_broadcast(self, size: Dim, full: Dim, cause: str) -> None:
+        if size not in (1, full):
+            key = ("broadcast", size, full)
+            self._require(key, (size, full), lambda a, b: a.equals(b) | a.equals(1), cause)
+
+    def _require(
+        self,
+        key: Hashable,
+        dims: tuple[Dim, Dim],
+        test: Callable[[Scalar, Scalar], Scalar],
+        cause: str,
+    ) -> None:
+        if not symbols_of(*dims):
+            raise Error(f"{self.subject}: {cause} (the sizes are {dims[0]} and {dims[1]})")
+        if key not in self._checked:
+            self._checked.add(key)
+            operands = [Scalar(self.value(dim), INDEX) for dim in dims]
+            with self._place(*dims):
+                cf.AssertOp(test(*operands).value, f"{self.subject}: {cause}")
+
+    def _place(self, *dims: Dim) -> ir.InsertionPoint:
+        return self._top if symbols_of(*dims).isdisjoint(self._late) else self.here
+
+    @contextmanager
+    def inside(self, op: ir.OpView, block: ir.Block) -> Iterator[None]:
+        """Builds an op's body. Sizes and weights that it needs go before the op."""
+        outer, self.here = self.here, ir.InsertionPoint(op)
+        try:
+            with ir.InsertionPoint(block):
+                yield
+        finally:
+            self.here = outer

@@ -1,0 +1,244 @@
+"""Transposes, reshapes, slices and pads of `Tensor`s."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from operator import mul
+
+from iree.compiler import ir
+from iree.compiler.dialects import linalg, tensor
+
+from kpad.frontend.facts import Shape
+from kpad.frontend.geometry import Span
+from kpad.lowering.builder import Builder
+from kpad.lowering.tensors import Order, Tensor, filled, natural, static_sizes, tensor_type
+from kpad.symbolic import Dim, product, total
+
+
+def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """ONNX's Transpose. It emits nothing."""
+    axes = tuple(axes)
+    return replace(
+        x,
+        shape=tuple(x.shape[axis] for axis in axes),
+        order=tuple(map(axes.index, x.order)),
+        weight=x.weight and x.weight.then(("permute", axes), lambda data: data.transpose(axes)),
+    )
+
+
+def arrange(b: Builder, x: Tensor, order: Order | None = None) -> Tensor:
+    """The tensor as a value stored in `order`, by default ONNX's."""
+    order = order or natural(x.rank)
+    x = b.realize(x, order)
+    if x.layout == order:
+        return x
+    dims, permutation = [x.shape[axis] for axis in order], [x.layout.index(a) for a in order]
+    key = (x.value, tuple(permutation))
+    if key not in b.cache:
+        if _wide_axes(x.shape, x.layout) == _wide_axes(x.shape, order):
+            b.cache[key] = _regroup(b, x, dims)
+        else:
+            output = b.empty(dims, x.dtype)
+            b.cache[key] = linalg.transpose(x.value, outs=[output], permutation=permutation).result[
+                0
+            ]
+    return Tensor(x.dtype, x.shape, b.cache[key], order)
+
+
+def conform(b: Builder, x: Tensor, shape: Sequence[Dim], cause: str) -> Tensor:
+    """Requires a shape, and from then on knows the tensor by it."""
+    b.sizes.require_equal(x.rank, len(shape), cause)
+    for have, want in zip(x.shape, shape, strict=True):
+        b.sizes.require_equal(have, want, cause)
+    return retype(b, x, shape)
+
+
+def retype(b: Builder, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    if x.shape == tuple(shape):
+        return x
+    if x.uniform is not None:
+        return replace(x, shape=tuple(shape))
+    x = b.realize(x)
+    value = _cast(x.value, tensor_type(x.stored(shape), x.dtype))
+    return replace(x, shape=tuple(shape), value=value)
+
+
+def agreed(a: Dim, b: Dim) -> Dim:
+    """Of two sizes that must be equal, the better known."""
+    return b if isinstance(b, int) and not isinstance(a, int) else a
+
+
+def reshape(b: Builder, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Keeps the storage order where the axes that merge are stored side by side."""
+    shape = tuple(shape)
+    if x.shape == shape:
+        return x
+    cause = "the new shape does not have as many elements as the input"
+    b.sizes.require_equal(product(x.shape), product(shape), cause)
+    if x.uniform is not None:
+        return replace(x, shape=shape)
+    if x.weight is not None and all(isinstance(dim, int) for dim in shape):
+        sizes = static_sizes(shape)
+        weight = x.weight.then(("reshape", shape), lambda data: data.reshape(sizes))
+        return replace(x, shape=shape, weight=weight)
+    x = b.realize(x)
+    order = _order_after_reshape(x, shape)
+    if order is None:
+        x, order = arrange(b, x), natural(len(shape))
+    return Tensor(x.dtype, shape, _regroup(b, x, [shape[axis] for axis in order]), order)
+
+
+def _wide_axes(shape: Shape, axes: Sequence[int]) -> list[int]:
+    return [axis for axis in axes if shape[axis] != 1]
+
+
+def _order_after_reshape(x: Tensor, shape: Shape) -> Order | None:
+    stored = _wide_axes(x.shape, x.layout)
+    if stored == sorted(stored):
+        return natural(len(shape))
+    if not shape:
+        return None
+    placed = []
+    for source, target in _groups(x.shape, shape):
+        wide = _wide_axes(x.shape, source)
+        positions = [stored.index(axis) for axis in wide]
+        if any(second != first + 1 for first, second in pairwise(positions)):
+            return None
+        placed.append((x.layout.index((wide or source)[0]), target))
+    return tuple(axis for _, target in sorted(placed, key=lambda p: p[0]) for axis in target)
+
+
+def _groups(source: Sequence[Dim], target: Sequence[Dim]) -> list[tuple[range, range]]:
+    """The finest runs of axes, on the two sides, that hold the same elements."""
+    common = 0
+    while common + 1 < min(len(source), len(target)) and source[-1 - common] == target[-1 - common]:
+        common += 1
+    rows, columns = len(source) - common, len(target) - common
+    ahead = list(accumulate(target[: columns - 1], mul))
+    cuts = [(0, 0)]
+    for row, size in enumerate(accumulate(source[: rows - 1], mul), 1):
+        if size in ahead[cuts[-1][1] :]:
+            cuts.append((row, ahead.index(size, cuts[-1][1]) + 1))
+    cuts += [(rows + step, columns + step) for step in range(common + 1)]
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in pairwise(cuts)]
+
+
+def _regroup(b: Builder, x: Tensor, target: Sequence[Dim]) -> ir.Value:
+    """Reshapes the stored value: a collapse, then an expansion, each only if needed."""
+    source, value = x.stored(x.shape), x.value
+    groups = _groups(source, target) if source and target else []
+    if not target:
+        value = _cast(value, tensor_type([1] * len(source), x.dtype))
+    if len(groups) < len(source):
+        merged = [product(source[axis] for axis in axes) for axes, _ in groups]
+        kind = tensor_type(merged if target else [], x.dtype)
+        value = tensor.CollapseShapeOp(kind, value, _reassociation([g for g, _ in groups])).result
+    merged = [product(target[axis] for axis in axes) for _, axes in groups]
+    value = _cast(value, tensor_type(merged, x.dtype))
+    if len(groups) < len(target):
+        spread = target if source else [1] * len(target)
+        value = tensor.ExpandShapeOp(
+            tensor_type(spread, x.dtype),
+            value,
+            _reassociation([axes for _, axes in groups]),
+            b.dynamic(spread),
+            static_sizes(spread),
+        ).result
+    return _cast(value, tensor_type(target, x.dtype))
+
+
+def _reassociation(groups: Sequence[range]) -> ir.ArrayAttr:
+    i64 = ir.IntegerType.get_signless(64)
+    lists = [[ir.IntegerAttr.get(i64, axis) for axis in axes] for axes in groups]
+    return ir.ArrayAttr.get([ir.ArrayAttr.get(axes) for axes in lists])
+
+
+def _cast(value: ir.Value, kind: ir.Type) -> ir.Value:
+    return value if value.type == kind else tensor.CastOp(kind, value).result
+
+
+def along(b: Builder, x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along one axis of a tensor of that rank."""
+    return reshape(b, x, (product(x.shape), *[1] * (rank - axis - 1)))
+
+
+def take(b: Builder, x: Tensor, spans: Sequence[Span]) -> Tensor:
+    shape = tuple(span.size for span in spans)
+    if 0 in shape:
+        return filled(0, x.dtype, shape)
+    if x.uniform is not None or (shape == x.shape and all(span.step == 1 for span in spans)):
+        return replace(x, shape=shape)
+    x = b.realize(x)
+    if any(span.step < 0 for span in spans):  # tensor.extract_slice only steps forward
+        size = b.sizes.scalar
+        return b.generate(
+            shape,
+            x.dtype,
+            lambda at: b.read(
+                x, [i * s.step + size(s.start) for i, s in zip(at, spans, strict=True)]
+            ),
+            x.layout,
+        )
+    starts, sizes = x.stored([span.start for span in spans]), x.stored(shape)
+    op = tensor.ExtractSliceOp(
+        tensor_type(sizes, x.dtype),
+        x.value,
+        b.dynamic(starts),
+        b.dynamic(sizes),
+        [],
+        static_sizes(starts),
+        static_sizes(sizes),
+        x.stored([span.step for span in spans]),
+    )
+    return replace(x, shape=shape, value=op.result)
+
+
+def take_along(b: Builder, x: Tensor, axis: int, start: Dim, size: Dim) -> Tensor:
+    spans = [Span(0, whole) for whole in x.shape]
+    spans[axis] = Span(start, size)
+    return take(b, x, spans)
+
+
+def pad(b: Builder, x: Tensor, amounts: Sequence[tuple[Dim, Dim]], filler: Tensor) -> Tensor:
+    """The amounts are not negative, and `filler` has one element."""
+    shape = tuple(size + low + high for size, (low, high) in zip(x.shape, amounts, strict=True))
+    if shape == x.shape:
+        return x
+    filler = reshape(b, filler, ())
+    if 0 in x.shape:
+        return b.map(lambda element: element, filler, shape=shape, widen=False)
+    x = b.realize(x)
+    with b.sizes.here:
+        element = b.read(filler, [])
+    lows, highs = x.stored([a[0] for a in amounts]), x.stored([a[1] for a in amounts])
+    op = tensor.PadOp(
+        tensor_type(x.stored(shape), x.dtype),
+        x.value,
+        b.dynamic(lows),
+        b.dynamic(highs),
+        static_sizes(lows),
+        static_sizes(highs),
+    )
+    with ir.InsertionPoint(op.regions[0].blocks.append(*[ir.IndexType.get()] * x.rank)):
+        tensor.YieldOp(element.value)
+    return replace(x, shape=shape, value=op.result)
+
+
+def concatenate(b: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
+    shape = list(parts[0].shape)
+    for part in parts:
+        shape = [agreed(*pair) for pair in zip(shape, part.shape, strict=True)]
+    cause = f"its inputs must have the same sizes on every axis but {axis}"
+    parts = [
+        conform(b, part, [*shape[:axis], part.shape[axis], *shape[axis + 1 :]], cause)
+        for part in parts
+        if part.shape[axis] != 0
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    shape[axis] = total(part.shape[axis] for part in parts)
+    leader = max(parts, key=lambda x: (x.value is not None, sum(size != 1 for size in x.shape)))
+    values = [arrange(b, part, leader.layout).value for part in parts]
+    kind = tensor_type(leader.stored(shape), leader.dtype)
+    op = tensor.ConcatOp(kind, leader.layout.index(axis), values)
+    return Tensor(leader.dtype, tuple(shape), op.result, leader.layout)
