@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from kpad.errors import Error
 from kpad.runtime.artifact import Artifact
 from kpad.runtime.feeds import shape_text
 from kpad.weights import Array
+
+if TYPE_CHECKING:
+    import onnx
 
 ROUNDS = 9
 TURN_SECONDS = 0.15
@@ -60,9 +63,19 @@ class Comparison:
         return self.results["kpad"]
 
     @property
-    def fastest_peer(self) -> Result | None:
-        peers = [r for r in self.results.values() if r.engine in PEERS and not r.failure]
-        return min(peers, key=lambda result: result.seconds, default=None)
+    def speedup(self) -> float:
+        """The fastest peer's time over kpad's."""
+        peers = [result for result in self.results.values() if result.engine in PEERS]
+        if all(peer.failure for peer in peers):
+            raise Error("; ".join(["no peer ran", *(f"{p.engine}: {p.failure}" for p in peers)]))
+        return min(peer.seconds for peer in peers if not peer.failure) / self.kpad.seconds
+
+    def time_cells(self) -> list[str]:
+        """Each engine's median in ms, with its spread."""
+        return [
+            "failed" if result.failure else f"{milliseconds(result.seconds)} ({result.spread:.0%})"
+            for result in self.results.values()
+        ]
 
     def to_json(self) -> dict[str, Any]:
         def timing(result: Result) -> dict[str, float]:
@@ -160,6 +173,14 @@ def compare(
                         times = workers[name].take_turn(TURN_SECONDS)
                         results[name].round_seconds.append(statistics.median(times))
     return comparison
+
+
+def reference_outputs(model: "onnx.ModelProto", feeds: Feeds) -> tuple[str, list[Array]]:
+    """An `expected` for `compare` that needs no peer."""
+    from onnx.reference import ReferenceEvaluator
+
+    outputs = cast(list[Array], ReferenceEvaluator(model).run(None, feeds))
+    return "ONNX's reference evaluator", outputs
 
 
 def relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:

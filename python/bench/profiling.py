@@ -136,8 +136,7 @@ def _record(artifact: Artifact, arguments: Sequence[Array], threads: int) -> lis
             flags.append(f"--parameters={SCOPE}=weights.irpa")
         for position, argument in enumerate(arguments):
             (folder / f"{position}.bin").write_bytes(bytes_of(argument).data)
-            # `*32` is any 32-bit element type.
-            dims = [*map(str, argument.shape), f"*{8 * argument.itemsize}"]
+            dims = [*map(str, argument.shape), _element_type(argument)]
             flags.append(f"--input={'x'.join(dims)}=@{position}.bin")
         _run_tool(
             folder,
@@ -157,6 +156,13 @@ def _record(artifact: Artifact, arguments: Sequence[Array], threads: int) -> lis
         )
     records = map(json.loads, report.splitlines())
     return [record for record in records if record["type"] == "host_dispatch_event"]
+
+
+def _element_type(array: Array) -> str:
+    """In the tool's spelling, where `*8` is any type of 8 bits."""
+    prefix = {"f": "f", "i": "i", "u": "i"}.get(array.dtype.kind, "*")
+    special = {"bool": "i1", "bfloat16": "bf16"}
+    return special.get(array.dtype.name, f"{prefix}{8 * array.itemsize}")
 
 
 def _split_calls(events: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:

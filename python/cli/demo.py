@@ -3,13 +3,11 @@
 import tempfile
 from argparse import Namespace
 from pathlib import Path
-from typing import cast
 
 import onnx
-from onnx.reference import ReferenceEvaluator
 
 from kpad.api import compile_artifact
-from kpad.bench.compare import compare, relative_error
+from kpad.bench.compare import compare, reference_outputs, relative_error
 from kpad.bench.engines import LIBRARY_PEERS
 from kpad.bench.inputs import seeded_inputs
 from kpad.bench.llama_block import llama_block
@@ -19,7 +17,6 @@ from kpad.cli.common import progress_on_stderr
 from kpad.errors import Error
 from kpad.runtime.artifact import Artifact
 from kpad.runtime.model import start_model
-from kpad.weights import Array
 
 _HIDDEN = 1024
 _LENGTHS = (1, 37, 128)  # the last is timed
@@ -35,11 +32,10 @@ def main(arguments: Namespace) -> None:
         model = start_model(artifact, arguments.threads, "the demo")
 
         progress("checking it")
-        reference = ReferenceEvaluator(block)
         errors = []
         for length in _LENGTHS:
             feeds = seeded_inputs(artifact, {"x": (1, length, _HIDDEN)})
-            expected = cast(list[Array], reference.run(None, feeds))
+            reference, expected = reference_outputs(block, feeds)
             error = relative_error(model.run(None, feeds), expected)
             if error > _TOLERANCE:
                 raise Error(f"at length {length} the output is off by {error:.1e} of its largest")
@@ -53,7 +49,7 @@ def main(arguments: Namespace) -> None:
             feeds,
             threads=model.threads,
             peers=peers,
-            expected=("ONNX's reference evaluator", expected),
+            expected=(reference, expected),
             progress=progress,
         )
     print(

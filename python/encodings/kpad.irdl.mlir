@@ -23,4 +23,11 @@ irdl.dialect @kpad {
     irdl.operands(source: %encoded)
     irdl.results(result: %plain)
   }
+  // Reads a tensor that already is the storage of a resolved encoding as that encoded tensor.
+  irdl.operation @packed {
+    %storage = irdl.base "!builtin.tensor"
+    %encoded = irdl.base "!builtin.tensor"
+    irdl.operands(storage: %storage)
+    irdl.results(result: %encoded)
+  }
 }

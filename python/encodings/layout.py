@@ -59,7 +59,7 @@ class Layout:
         return np.ascontiguousarray(array)
 
     def _lengthened(self, shape: Sequence[Dim], extra: int) -> list[Dim]:
-        return [size + extra * (axis == self.k_dims[-1]) for axis, size in enumerate(shape)]
+        return [size + extra * (axis in self.k_dims[-1:]) for axis, size in enumerate(shape)]
 
     def _other_dims(self, rank: int) -> list[int]:
         return [axis for axis in range(rank) if axis not in (*self.k_dims, self.panel_dim)]

@@ -1,4 +1,4 @@
-"""Typed wrappers for `kpad.set_encoding` and `kpad.unset_encoding`."""
+"""Typed wrappers for the dialect's ops."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -7,7 +7,7 @@ from iree.compiler import ir
 
 from kpad.encodings.interfaces import Encoding
 from kpad.encodings.registry import encoded_type, encoding_of
-from kpad.ir.ops import SET_ENCODING, UNSET_ENCODING, find_ops
+from kpad.ir.ops import PACKED, SET_ENCODING, UNSET_ENCODING, find_ops
 
 
 @dataclass(frozen=True)
@@ -55,3 +55,13 @@ class UnsetEncodingOp(_EncodingOp):
     def create(cls, source: ir.Value) -> Self:
         result = encoded_type(source.type, None)
         return cls(ir.Operation.create(cls.name, [result], [source]).operation)
+
+
+class PackedOp(_EncodingOp):
+    """An encoded tensor, given by its storage. Moves no data."""
+
+    name = PACKED
+
+    @classmethod
+    def create(cls, storage: ir.Value, encoded: ir.Type) -> Self:
+        return cls(ir.Operation.create(cls.name, [encoded], [storage]).operation)

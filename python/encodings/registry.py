@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from iree.compiler import ir
 
 from kpad.encodings.interfaces import Encoding
+from kpad.encodings.layout import Layout
 from kpad.errors import Error
+from kpad.ir.shapes import static_shape
 
 _CLASSES: dict[str, type[Encoding]] = {}
 
@@ -51,6 +53,20 @@ def encoded_type(
     sizes = tensor_type.shape if shape is None else list(shape)
     where = ir.Location.unknown(context)
     return ir.RankedTensorType.get(sizes, tensor_type.element_type, attribute, loc=where)
+
+
+def layout_of(tensor_type: ir.Type) -> Layout:
+    """A plain tensor has the plain layout. ValueError if an encoding is not resolved."""
+    encoding = encoding_of(tensor_type)
+    if encoding is not None and not encoding.is_resolved:
+        raise ValueError(f"the encoding of {tensor_type} is not resolved")
+    return Layout(()) if encoding is None else encoding.layout
+
+
+def storage_type(tensor_type: ir.Type) -> ir.Type:
+    """The plain tensor that holds an encoded one."""
+    storage = layout_of(tensor_type).storage_shape(tensor_type.shape)
+    return encoded_type(tensor_type, None, static_shape(storage))
 
 
 @cache

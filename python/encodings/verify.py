@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from iree.compiler import ir
 
 from kpad.encodings.interfaces import Encoding
-from kpad.encodings.registry import encoded_type, encoding_of
+from kpad.encodings.registry import encoded_type, encoding_of, storage_type
 from kpad.ir.locations import error_at
-from kpad.ir.ops import SET_ENCODING, UNSET_ENCODING, find_ops, is_tensor
+from kpad.ir.ops import PACKED, SET_ENCODING, UNSET_ENCODING, find_ops, is_tensor
 
 
 def verify_and_normalize(root: ir.Operation) -> None:
@@ -51,21 +51,26 @@ def _check_encoding(encoding: Encoding, plain: ir.Type) -> None:
         return
     if not dims or plain.is_dynamic_dim(dims[-1]):
         raise ValueError(f"padding needs a static last k dim, and {plain} has k_dims = {dims}")
+    if layout.panel and not plain.has_static_shape:
+        raise ValueError(f"panels need a static shape, which {plain} is not")
     if layout.panel and (layout.panel_dim in dims or layout.panel_dim >= plain.rank):
         raise ValueError(f"panel_dim = {layout.panel_dim} must be a dim of {plain} that is not k")
 
 
 def _check_op(op: ir.Operation) -> None:
-    if op.name not in (SET_ENCODING, UNSET_ENCODING):
+    if op.name not in (SET_ENCODING, UNSET_ENCODING, PACKED):
         raise ValueError(f"unknown op '{op.name}'")
     values = [*op.operands, *op.results]
     if (len(op.operands), len(op.results)) != (1, 1) or not all(map(is_tensor, values)):
         raise ValueError(f"{op.name} takes one ranked tensor and gives one")
-    plain, encoded = (v.type for v in (values if op.name == SET_ENCODING else values[::-1]))
-    sides = ("source", "result") if op.name == SET_ENCODING else ("result", "source")
+    plain, encoded = (v.type for v in (values[::-1] if op.name == UNSET_ENCODING else values))
+    sides = ("result", "source") if op.name == UNSET_ENCODING else ("source", "result")
     if plain.encoding is not None:
         raise ValueError(f"the {sides[0]} of {op.name} must be plain, but is {plain}")
     if encoding_of(encoded) is None:
         raise ValueError(f"the {sides[1]} of {op.name} needs an encoding, but is {encoded}")
-    if encoded_type(encoded, None) != plain:
+    if op.name == PACKED:
+        if storage_type(encoded) != plain:
+            raise ValueError(f"{plain} is not the storage of {encoded}")
+    elif encoded_type(encoded, None) != plain:
         raise ValueError(f"{op.name} cannot change {plain} into {encoded_type(encoded, None)}")

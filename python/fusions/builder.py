@@ -172,7 +172,7 @@ class Builder:
         value = ir.Value(
             name=self._workspace.fresh_name(self._rule),
             type=ir.TensorType(tensor.dtype),
-            shape=ir.Shape(tensor.shape),
+            shape=ir.Shape(tensor.shape.numpy()),
             const_value=tensor,
         )
         self.constants.append(value)

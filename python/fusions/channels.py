@@ -49,7 +49,8 @@ def as_setting(values: Array) -> bytes:
 
 def scaled(weight: Array, factors: bytes, view: tuple[int, ...], spread: tuple[int, ...]) -> Array:
     """The weight in the shape `view`, times the factors in the shape `spread`."""
-    return weight.reshape(view) * np.frombuffer(factors).astype(weight.dtype).reshape(spread)
+    by = np.frombuffer(factors).astype(weight.dtype).reshape(spread)
+    return np.asarray(weight.reshape(view) * by)
 
 
 def _moderate(factors: Array) -> Array:

@@ -50,7 +50,9 @@ class Op:
 
     def spellings(self) -> Iterator[Op]:
         """The patterns with one kind per node and one operand order that this stands for."""
-        choices = ([x] if isinstance(x, str) else list(x.spellings()) for x in self.inputs)
+        choices: list[list[Op | str]] = [
+            [x] if isinstance(x, str) else [*x.spellings()] for x in self.inputs
+        ]
         for inputs, kind in itertools.product(itertools.product(*choices), self.kinds.split("|")):
             yield Op(kind, *inputs, name=self.name)
             if kind in _COMMUTATIVE and len(inputs) == 2:

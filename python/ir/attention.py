@@ -6,9 +6,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from kpad.ir.constants import splat_of
-from kpad.ir.contraction import Roles, as_contraction, has_window, roles_of
+from kpad.ir.contraction import Roles, as_contraction, contractions_in, has_window, roles_of
 from kpad.ir.indexing import SOFTMAX, any_position, is_view, trace
 from kpad.ir.ops import users
+from kpad.ir.regions import region_ops
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Position, Structured, as_structured
 from kpad.symbolic import Dim, symbol, symbols_of
@@ -68,7 +69,9 @@ def match_attention(scores: Structured, softmax: ir.Operation, shapes: Shapes) -
     if key_index == 0 or shapes.of(softmax.result)[axis] != sizes[output.reductions[0]]:
         return None
     path = trace(softmax.operands[0], row, shapes, lambda op: _follows(op, scores.op))
-    score = next(position for value, position in path if value == scores.op.result)
+    score = next((position for value, position in path if value == scores.op.result), None)
+    if score is None:
+        return None
     score_loops = scores.loops_at(score, [symbol("depth", head_size)])
     operands = [Operand(scores.inputs[n], scores.position_in(n, score_loops)) for n in (0, 1)]
     query, key = sorted(operands, key=lambda operand: _uses(operand.position, key_index))
@@ -80,6 +83,14 @@ def match_attention(scores: Structured, softmax: ir.Operation, shapes: Shapes) -
     return Attention(
         scores, output, roles, tuple(between), bool(guard), logits, query, key, value, head_size
     )
+
+
+def attention_in(region: ir.Operation, shapes: Shapes) -> Attention | None:
+    contractions = contractions_in(region)
+    softmaxes = [op for op in region_ops(region) if op.name == SOFTMAX]
+    if (len(contractions), len(softmaxes)) != (2, 1):
+        return None
+    return match_attention(contractions[0], softmaxes[0], shapes)
 
 
 def _uses(position: Position, index: Dim) -> bool:

@@ -1,5 +1,6 @@
 """Constant tensors: inline in the IR, or named weights that live outside it."""
 
+import hashlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow
+from iree.compiler.dialects import arith
 
 from kpad.ir.ops import element_type, is_tensor, producer
 from kpad.weights import SCOPE, Array, Weights
@@ -61,10 +62,26 @@ def constant_loader(value: ir.Value, weights: Weights) -> Callable[[], Array] | 
     return lambda: array
 
 
+def derive_constant(
+    source: ir.Value,
+    transform: Callable[[Array], Array],
+    label: str,
+    result_type: ir.Type,
+    weights: Weights,
+) -> ir.Value:
+    """A constant computed from another. A weight derived twice under one label is stored once."""
+    load = constant_loader(source, weights)
+    assert load is not None
+    if key := weight_key(source):
+        digest = hashlib.sha256(f"{key} {source.type} {label}".encode()).hexdigest()[:16]
+        derived = weights.add(lambda: transform(load()), f"{key.partition('.')[0]}.{digest}")
+        return create_weight(derived, result_type)
+    return create_inline(transform(load()), result_type)
+
+
 def create_weight(key: str, tensor_type: ir.Type) -> ir.Value:
-    plain = ir.RankedTensorType.get(tensor_type.shape, tensor_type.element_type)
-    named = ir.Attribute.parse(f'#flow.parameter.named<"{SCOPE}"::"{key}"> : {plain}')
-    return flow.TensorConstantOp(named, results=[plain]).result
+    named = ir.Attribute.parse(f'#flow.parameter.named<"{SCOPE}"::"{key}"> : {tensor_type}')
+    return ir.Operation.create("flow.tensor.constant", [tensor_type], [], {"value": named}).result
 
 
 def create_inline(array: Array, tensor_type: ir.Type) -> ir.Value:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from kpad.ir.ops import is_tensor, producer
+from kpad.ir.regions import region_ops
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured, as_structured, plain_loop
 
@@ -39,6 +40,10 @@ def as_contraction(op: ir.Operation | None) -> Structured | None:
         return None
     # A depthwise convolution has no operand that a second dim reuses: it is a plain reduction.
     return None if has_window(structured) and roles_of(structured, Shapes()) is None else structured
+
+
+def contractions_in(region: ir.Operation) -> list[Structured]:
+    return [contraction for op in region_ops(region) if (contraction := as_contraction(op))]
 
 
 def has_window(contraction: Structured) -> bool:

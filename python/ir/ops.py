@@ -7,6 +7,7 @@ from iree.compiler import ir
 COLLAPSE, EXPAND = "tensor.collapse_shape", "tensor.expand_shape"
 RESHAPES = (COLLAPSE, EXPAND)
 SET_ENCODING, UNSET_ENCODING = "kpad.set_encoding", "kpad.unset_encoding"
+PACKED = "kpad.packed"
 REGION = "flow.dispatch.region"
 
 
@@ -86,10 +87,17 @@ def reassociation_of(reshape: ir.Operation) -> list[list[int]]:
     return [integers(group) for group in reshape.attributes["reassociation"]]
 
 
-def create_like(op: ir.Operation, result: ir.Type, operands: Sequence[ir.Value]) -> ir.Value:
-    """The same op, with no regions, on other operands."""
-    attributes = {name: op.attributes[name] for name in op.attributes}
-    return ir.Operation.create(op.name, [result], list(operands), attributes).result
+def init_of(linalg_op: ir.Operation) -> ir.Value:
+    """The `outs` of an op with one result."""
+    return linalg_op.operands[len(linalg_op.operands) - 1]
+
+
+def set_init(linalg_op: ir.Operation, value: ir.Value) -> None:
+    linalg_op.operands[len(linalg_op.operands) - 1] = value
+
+
+def create_empty(tensor_type: ir.Type, dynamic_sizes: Sequence[ir.Value]) -> ir.Value:
+    return ir.Operation.create("tensor.empty", [tensor_type], list(dynamic_sizes)).result
 
 
 def replace_op(op: ir.Operation, *values: ir.Value) -> None:

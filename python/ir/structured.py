@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
-from kpad.ir.ops import body_of, is_tensor, is_used, ops_of, producer, terminator_of, users
+from kpad.ir.ops import body_of, init_of, is_tensor, is_used, ops_of, producer, terminator_of, users
 from kpad.symbolic import FUNCTIONS, Dim, as_atom, ceildiv, substitute, symbol, symbols_of
 
 Position = tuple[Dim, ...]  # one index for each dim of a tensor, or for each loop of an op
@@ -36,7 +36,7 @@ class Structured:
 
     @property
     def init(self) -> ir.Value:
-        return self.op.operands[len(self.maps) - 1]
+        return init_of(self.op)
 
     @property
     def yielded(self) -> ir.Value:

@@ -2,19 +2,26 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kpad.errors import Error
-from kpad.runtime.arrays import ALIGNMENT, address_of, aligned_bytes, borrow, bytes_of
+from kpad.runtime.arrays import (
+    ALIGNMENT,
+    address_of,
+    aligned_bytes,
+    borrow,
+    buffer_address,
+    bytes_of,
+)
 from kpad.runtime.devices import Device
 from kpad.runtime.native import explain, rt
 from kpad.weights import SCOPE, Array
 
 _FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
-_BYTE = np.dtype(np.uint8)
 _HOST_MEMORY = int(rt.MemoryType.DEVICE_LOCAL) | int(rt.MemoryType.HOST_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT)
 _IMMUTABLE = int(rt.BufferUsage.SHARING_IMMUTABLE)
@@ -36,6 +43,25 @@ def parameter_index(weights: Mapping[str, Array]) -> Any:
     return index
 
 
+class _Staging:
+    """Aligned memory for one argument, reused from call to call."""
+
+    def __init__(self) -> None:
+        self._storage = aligned_bytes(1)
+        self._view: Array | None = None
+        self._address = 0
+
+    def hold(self, array: Array) -> int:
+        """Copies the array, and returns where to."""
+        if self._view is None or self._view.shape != array.shape:
+            if self._storage.size < array.nbytes:
+                self._storage = aligned_bytes(array.nbytes)
+            self._view = np.ndarray(array.shape, array.dtype, self._storage)
+            self._address = address_of(self._storage)
+        self._view[...] = array
+        return self._address
+
+
 class Session:
     def __init__(
         self,
@@ -49,8 +75,11 @@ class Session:
         self._device = device
         self._result_types = result_types
         self._lock = threading.Lock()
-        self._staging: dict[int, Array] = {}
-        self._last_arguments: Any = None
+        self._staging: dict[int, _Staging] = defaultdict(_Staging)
+        # The last call's arguments, which only point at memory, and where they point. Keeping
+        # them also stops a worker from dropping the last reference and waiting for the GIL.
+        self._arguments: Any = None
+        self._places: list[tuple[int, tuple[int, ...]]] | None = None
         try:
             compiled = rt.VmModule.copy_buffer(device.instance, module)
             provider = parameter_index(weights).create_provider(scope=SCOPE)
@@ -69,74 +98,60 @@ class Session:
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The results share memory with nothing else."""
         with self._lock:
-            self._device.prepare((id(self), *[array.shape for array in arrays]))
             try:
                 return self._call_host(arrays) if self._device.is_host else self._call_gpu(arrays)
             except _FAILURES as failure:
                 raise Error(explain(failure)) from None
 
     def _call_host(self, arrays: Sequence[Array]) -> list[Array]:
-        taken: list[tuple[int, int]] = []  # the address ranges of the arguments and results
-        arguments = rt.VmVariantList(len(arrays))
+        places = []
+        taken = []  # the address ranges of the arguments and results
         for position, array in enumerate(arrays):
-            address, size = address_of(array), array.nbytes
-            if address % ALIGNMENT or not array.flags.c_contiguous:
-                address = self._stage(position, array)
-            taken.append((address, address + size))
-            buffer = self._device.allocator.import_host_allocation(
-                borrow(address, size), _HOST_MEMORY, _USAGE
-            )
-            arguments.push_ref(
-                rt.HalBufferView(buffer, array.shape, _ELEMENT_TYPES[array.itemsize])
-            )
-        views = self._invoke(arguments)
+            if not array.flags.c_contiguous or (address := address_of(array)) % ALIGNMENT:
+                address = self._staging[position].hold(array)
+            places.append((address, array.shape))
+            taken.append((address, address + array.nbytes))
+        if places != self._places:
+            self._device.prepare((id(self), *[array.shape for array in arrays]))
+            self._arguments = _argument_list(arrays, [self._import(*span) for span in taken])
+            self._places = places
 
         results = []
-        for view, dtype in zip(views, self._result_types, strict=True):
+        for view, dtype in zip(self._invoke(self._arguments), self._result_types, strict=True):
             size = view.byte_length
             if not size:
                 results.append(np.empty(view.shape, dtype))
                 continue
-            # Only a flat array owns the mapping in a way that NumPy's views of it inherit.
-            data = view.map().asarray((size,), _BYTE)
-            start = address_of(data)
-            if view.get_buffer().allowed_usage() & _IMMUTABLE or any(
-                start < end and begin < start + size for begin, end in taken
-            ):
-                data = data.copy()
+            memory = view.map()
+            result: Array = np.ndarray(view.shape, dtype, memory)
+            start = buffer_address(memory)
+            shared = view.get_buffer().allowed_usage() & _IMMUTABLE
+            for begin, end in taken:
+                shared = shared or (start < end and begin < start + size)
             taken.append((start, start + size))
-            results.append(np.ndarray(view.shape, dtype, data))
+            results.append(result.copy() if shared else result)
         return results
 
-    def _stage(self, position: int, array: Array) -> int:
-        """Copies an argument into aligned memory that later calls reuse."""
-        staging = self._staging.get(position)
-        if staging is None or staging.size <= array.nbytes:
-            staging = self._staging[position] = aligned_bytes(array.nbytes + 1)
-        np.ndarray(array.shape, array.dtype, staging.data)[...] = array
-        return address_of(staging)
+    def _import(self, start: int, end: int) -> Any:
+        memory = borrow(start, end - start)
+        return self._device.allocator.import_host_allocation(memory, _HOST_MEMORY, _USAGE)
 
     def _invoke(self, arguments: Any) -> list[Any]:
-        results = rt.VmVariantList(len(self._result_types))
-        try:
-            self._context.invoke(self._function, arguments, results)
-        finally:
-            # A worker that dropped the last reference to an argument would wait for the GIL.
-            self._last_arguments = arguments
-        return [results.get_as_object(i, rt.HalBufferView) for i in range(len(results))]
+        count = len(self._result_types)
+        results = rt.VmVariantList(count)
+        self._context.invoke(self._function, arguments, results)
+        return [results.get_as_object(position, rt.HalBufferView) for position in range(count)]
 
     def _call_gpu(self, arrays: Sequence[Array]) -> list[Array]:
-        arguments = rt.VmVariantList(len(arrays))
-        for array in arrays:
-            data = bytes_of(array) if array.size else np.zeros(4, np.uint8)
-            buffer = self._device.allocator.allocate_buffer_copy(
-                int(rt.MemoryType.DEVICE_LOCAL), _USAGE, self._device.hal, data
-            )
-            arguments.push_ref(
-                rt.HalBufferView(buffer, array.shape, _ELEMENT_TYPES[array.itemsize])
-            )
-        views = self._invoke(arguments)
+        views = self._invoke(_argument_list(arrays, [self._upload(array) for array in arrays]))
         return [self._download(*pair) for pair in zip(views, self._result_types, strict=True)]
+
+    def _upload(self, array: Array) -> Any:
+        # GPUs copy whole words, and none has empty buffers.
+        data = np.pad(bytes_of(array), (0, -array.nbytes % 4 if array.size else 4))
+        return self._device.allocator.allocate_buffer_copy(
+            int(rt.MemoryType.DEVICE_LOCAL), _USAGE, self._device.hal, data
+        )
 
     def _download(self, view: Any, dtype: np.dtype[Any]) -> Array:
         if not view.byte_length:
@@ -151,5 +166,11 @@ class Session:
         done = self._device.hal.create_semaphore(0)
         self._device.hal.queue_copy(source, staging, [], [(done, 1)])
         done.wait(1)
-        data = staging.map().asarray((view.byte_length,), _BYTE).copy()
-        return np.ndarray(view.shape, dtype, data)
+        return np.ndarray(view.shape, dtype, staging.map()).copy()
+
+
+def _argument_list(arrays: Sequence[Array], buffers: Sequence[Any]) -> Any:
+    arguments = rt.VmVariantList(len(arrays))
+    for array, buffer in zip(arrays, buffers, strict=True):
+        arguments.push_ref(rt.HalBufferView(buffer, array.shape, _ELEMENT_TYPES[array.itemsize]))
+    return arguments

@@ -29,7 +29,7 @@ from kpad.fusions.guards import (
 from kpad.fusions.rule import Declined, Op, Readers, Replacement, Stage, fusion
 from kpad.weights import Array
 
-_VIEWS = "Reshape|Flatten|Squeeze|Unsqueeze|Transpose|Split|Slice"
+_VIEWS = "Reshape|Flatten|Squeeze|Unsqueeze|Transpose|Split|Slice|Identity|Shape"
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def merge_matmuls(op: Builder, x: ir.Value, readers: list[ir.Node]) -> Replaceme
     results go on to views or outputs. The others keep their own epilogues."""
 
     def is_only_viewed(result: ir.Value) -> bool:
-        return all(is_op(user, _VIEWS + "|Shape") for user in result.consumers())
+        return all(is_op(user, _VIEWS) for user in result.consumers())
 
     return _merge(op, x, readers, is_only_viewed, "go on only to views or outputs")
 

@@ -1,0 +1,208 @@
+"""Divides a block's ops into the groups that become dispatches.
+
+Contractions first claim their epilogues. Then, from the end of the block back, every other op
+joins the one group that reads it, if that computes no element twice, or starts a group.
+"""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from iree.compiler import ir
+
+from kpad.ir.attention import match_attention, softmax_reading
+from kpad.ir.constants import splat_of
+from kpad.ir.contraction import as_contraction, has_window
+from kpad.ir.indexing import is_view
+from kpad.ir.ops import RESHAPES, init_of, is_tensor, ops_of, producer, values_read_by
+from kpad.ir.shapes import Shapes
+from kpad.ir.structured import Structured, as_structured, plain_loop
+from kpad.passes.access import Access, Reach, can_fuse, is_reduction, operand_accesses
+from kpad.passes.epilogues import find_epilogue
+from kpad.passes.fusability import is_f32, is_native
+from kpad.symbolic import product
+
+_MAX_INPUTS = 40  # bounds a kernel's bindings and its code
+_MAX_ACCESSES = 4  # a layer norm reads its input three times
+_MAX_REDUCTIONS = 2
+_FREE = (*RESHAPES, "tensor.cast")  # outside a dispatch these cost nothing
+
+
+@dataclass(eq=False)
+class Group:
+    native: bool  # kpad generates its kernel; otherwise IREE does, and it holds only linalg ops
+    ops: list[ir.Operation] = field(default_factory=list)
+    inputs: int = 0
+    reductions: int = 0
+
+    def add(self, op: ir.Operation) -> None:
+        self.ops.append(op)
+        self.inputs += sum(map(_needs_binding, values_read_by(op))) - 1
+        self.reductions += is_reduction(op)
+
+
+def group_ops(block: ir.Block, native_kernels: bool) -> list[Group]:
+    """Each group's ops are in program order. Views and fills may be in several groups."""
+    return _Grouping(block, native_kernels).groups
+
+
+class _Grouping:
+    def __init__(self, block: ir.Block, native_kernels: bool) -> None:
+        self.groups: list[Group] = []
+        self._native_kernels = native_kernels
+        self._shapes = Shapes()
+        self._order = {op: place for place, op in enumerate(ops_of(block))}
+        self._claimed: dict[ir.Operation, Group] = {}
+        self._packed: set[ir.Operation] = set()  # the products of an attention
+        self._readers: dict[ir.Value, dict[Group, set[Access]]] = defaultdict(dict)
+        self._stored: set[ir.Value] = set()  # needed in memory
+        self._prefixes = (f"i{number}_" for number in itertools.count())
+        for op in self._order:
+            for result in op.results:
+                self._shapes.of(result)  # in this order, so that it never recurses far
+        for op in self._order:
+            if op not in self._claimed and (contraction := as_contraction(op)):
+                self._claim_epilogue(contraction)
+        for op in reversed(self._order):
+            self._place(op)
+        for group in self.groups:
+            group.ops.sort(key=self._order.__getitem__)
+
+    def _is_native(self, op: ir.Operation) -> bool:
+        return self._native_kernels and is_native(op)
+
+    def _fits(self, op: ir.Operation, native: bool) -> bool:
+        if op in self._claimed or len(op.results) != 1 or not is_tensor(op.result):
+            return False
+        if op.result.type.encoding is not None or op.name.startswith("kpad."):
+            return False
+        return self._is_native(op) if native else _is_plain_elementwise(op)
+
+    def _claim_epilogue(self, contraction: Structured) -> None:
+        native = self._is_native(contraction.op)
+        if not native and has_window(contraction):
+            return
+
+        def epilogue(root: ir.Operation) -> list[ir.Operation]:
+            return find_epilogue(root, self._order, lambda op: self._fits(op, native), self._shapes)
+
+        ops = [contraction.op, *epilogue(contraction.op)]
+        softmax = softmax_reading(ops[-1].result) if native else None
+        attention = softmax and match_attention(contraction, softmax, self._shapes)
+        if attention:
+            rest = [*attention.between, attention.output.op]
+            if is_f32(rest[-1]) and all(op in self._order and self._fits(op, True) for op in rest):
+                ops += [*rest, *epilogue(rest[-1])]
+                self._packed.update((contraction.op, rest[-1]))
+        while ops[-1].name in _FREE:
+            ops.pop()
+        self.groups.append(group := Group(native))
+        for op in ops:
+            self._claimed[op] = group
+            group.add(op)
+
+    def _place(self, op: ir.Operation) -> None:
+        if op in self._claimed:
+            return self._read_operands_of_claimed(op, self._claimed[op])
+        if len(op.results) != 1 or not is_tensor(op.result):
+            return self._stored.update(values_read_by(op))
+        readers, stored = self._readers.pop(op.result, {}), op.result in self._stored
+        if _is_generated(op):
+            for group in readers:
+                group.ops.append(op)
+                self._read_init(op, group)
+            return None
+        joiners = [group for group in readers if self._can_join(op, group, readers[group])]
+        stored |= len(joiners) < len(readers) or (len(readers) > 1 and not is_view(op))
+        if not stored or op.name in _FREE:
+            for group in joiners:
+                self._join(op, group, readers[group])
+        if stored:
+            self._start_group(op)
+        return None
+
+    def _can_join(self, op: ir.Operation, group: Group, accesses: set[Access]) -> bool:
+        if not self._fits(op, group.native) or group.inputs + len(op.operands) > _MAX_INPUTS:
+            return False
+        if not is_view(op) and len(accesses) > _MAX_ACCESSES:
+            return False
+        if is_reduction(op) and group.reductions >= _MAX_REDUCTIONS:
+            return False
+        if op.name in _FREE and all(access.reach == Reach.VIEWS for access in accesses):
+            # Left outside, where an encoding can take it into the producer's dispatch.
+            return self._leads_to_copy(op)
+        return all(can_fuse(op, access, self._shapes) for access in accesses)
+
+    def _leads_to_copy(self, reshape: ir.Operation) -> bool:
+        op: ir.Operation | None = reshape
+        while op is not None and op.name in _FREE:
+            op = producer(op.operands[0])
+        return op is not None and op in self._order and op not in self._claimed and is_view(op)
+
+    def _start_group(self, op: ir.Operation) -> None:
+        native = self._fits(op, native=True)
+        if op.name in _FREE or not (native or self._fits(op, native=False)):
+            return self._stored.update(values_read_by(op))
+        self.groups.append(group := Group(native))
+        reach = Reach.REDUCTIONS if native else Reach.ELEMENTWISE
+        return self._join(op, group, {self._each_element(op.result, reach)})
+
+    def _join(self, op: ir.Operation, group: Group, accesses: set[Access]) -> None:
+        group.add(op)
+        for access in accesses:
+            for operand, read in operand_accesses(op, access, self._shapes, next(self._prefixes)):
+                self._read(operand, group, read)
+        self._read_init(op, group)
+        self._store_gathered_tables(op)
+
+    def _read_operands_of_claimed(self, op: ir.Operation, group: Group) -> None:
+        elements = product(self._shapes.of(op.result))
+        for operand in filter(is_tensor, op.operands):
+            if op in self._packed:
+                reach = Reach.PACKING
+            elif is_reduction(op):
+                reach = Reach.VIEWS
+            else:
+                once = product(self._shapes.of(operand)) == elements
+                reach = Reach.ELEMENTWISE if once else Reach.PIECES
+            if self._claimed.get(producer(operand)) is not group:
+                self._read(operand, group, self._each_element(operand, reach))
+        self._store_gathered_tables(op)
+
+    def _read_init(self, op: ir.Operation, group: Group) -> None:
+        """An unread `outs` goes with its op."""
+        if op.name.startswith("linalg.") and producer(init_of(op)):
+            self._readers[init_of(op)].setdefault(group, set())
+
+    def _store_gathered_tables(self, op: ir.Operation) -> None:
+        if structured := as_structured(op):
+            extracts = (s for s in structured.scalar_ops() if s.name == "tensor.extract")
+            self._stored.update(extract.operands[0] for extract in extracts)
+
+    def _read(self, value: ir.Value, group: Group, access: Access) -> None:
+        self._readers[value].setdefault(group, set()).add(access)
+
+    def _each_element(self, value: ir.Value, reach: Reach) -> Access:
+        return Access.of_each_element(self._shapes.of(value), reach, next(self._prefixes))
+
+
+def _is_generated(op: ir.Operation) -> bool:
+    """Made from nothing, so every reader has a copy of its own."""
+    return op.name == "tensor.empty" or (op.name == "linalg.fill" and splat_of(op.result) is not None)
+
+
+def _needs_binding(value: ir.Value) -> bool:
+    op = producer(value)
+    return is_tensor(value) and not (op is not None and _is_generated(op))
+
+
+def _is_plain_elementwise(op: ir.Operation) -> bool:
+    """What IREE's code generators take in any region: no reduction, transpose or gather."""
+    structured = as_structured(op)
+    if structured is None or structured.reductions or 0 in op.result.type.shape:
+        return False
+    for indices in structured.maps:
+        loops = [plain_loop(index) for index in indices if index != 0]
+        if None in loops or loops != sorted(loops, key=lambda loop: loop or 0):
+            return False
+    return all(scalar.name != "tensor.extract" for scalar in structured.scalar_ops())

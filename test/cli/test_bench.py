@@ -1,0 +1,97 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from runtime.programs import lookup_feeds, lookup_result, program
+
+import kpad
+from kpad.bench.compare import compare, relative_error
+from kpad.bench.engines import PEERS, is_installed
+from kpad.bench.tables import markdown_table
+from kpad.cli import demo
+from kpad.runtime.artifact import Artifact, write_artifact
+
+
+def test_every_installed_peer_is_checked_and_timed(kpad_command, mlp):
+    options = ["--shape", "x=9x64", "--threads", "2", "--rounds", "2", "--memory"]
+    printed = kpad_command("bench", mlp, *options, "--json", "out.json")
+    data = json.loads(Path("out.json").read_text())
+    assert (data["reference"], data["shapes"]) == ("onnxruntime", {"x": [9, 64]})
+    assert [row["engine"] for row in data["engines"]] == ["kpad", *filter(is_installed, PEERS)]
+    for row in data["engines"]:
+        assert row["failure"] is None
+        assert len(row["round_seconds"]) == 2
+        assert row["engine"] == "onnxruntime" or row["error"] < 1e-5
+        assert sys.platform != "linux" or row["peak_bytes"] > 1e6
+        assert f"| {row['engine']} " in printed
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_profile_names_each_dispatch(kpad_command, mlp, threads):
+    options = ["--shape", "x=9x64", "--threads", threads, "--rounds", "1", "--json", "out.json"]
+    assert "FMA peak" in kpad_command("bench", mlp, "--profile", *options)
+    dispatches = json.loads(Path("out.json").read_text())["profile"]["dispatches"]
+    assert [(dispatch["nodes"][0], dispatch["flops"]) for dispatch in dispatches] == [
+        ("first", 2 * 9 * 64 * 64),
+        ("second", 2 * 9 * 64 * 64),
+        ("y", 2 * 9 * 64 * 10),
+    ]
+
+
+def test_a_failing_peer_is_reported_and_a_wrong_answer_is_fatal(tmp_path):
+    write_artifact(program("lookup"), tmp_path / "model.kpad")
+    (tmp_path / "junk.onnx").write_text("junk")
+    feeds = lookup_feeds()
+
+    def against(y):
+        return compare(
+            Artifact(tmp_path / "model.kpad"),
+            tmp_path / "junk.onnx",
+            feeds,
+            threads=1,
+            peers=["onnxruntime"],
+            expected=("NumPy", [y, -feeds["x"]]),
+            rounds=1,
+        )
+
+    comparison = against(lookup_result(feeds))
+    assert comparison.kpad.error == 0
+    assert "onnxruntime failed: " in comparison.to_text()
+    with pytest.raises(kpad.Error, match="kpad's outputs differ from those of NumPy"):
+        against(lookup_result(feeds) * 1.01)
+
+
+def test_an_unknown_peer(kpad_command, mlp):
+    assert "'abacus'" in kpad_command("bench", mlp, "--peers", "abacus", status=1)
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([1, -9], [1, -10], 0.1),
+        ([np.nan, np.inf, 3], [np.nan, np.inf, 2], 0.5),
+        ([np.nan], [1], np.inf),
+        ([1], [np.nan], np.inf),
+        ([[1]], [1], np.inf),
+        ([0.5], [0], 0.5),
+        ([], [], 0),
+    ],
+)
+def test_relative_error(actual, expected, error):
+    assert relative_error([np.array(actual)], [np.array(expected)]) == error
+
+
+def test_names_stay_text_in_tables():
+    assert markdown_table(["name", "ms"], [["a|b\x1b", "1"]]).splitlines() == [
+        "| name     |  ms |",
+        "| -------- | --: |",
+        r"| a\|b\x1b |   1 |",
+    ]
+
+
+def test_the_demo(kpad_command, monkeypatch):
+    monkeypatch.setattr(demo, "_HIDDEN", 256)
+    printed = kpad_command("demo", "--peers", "none")
+    assert all(part in printed for part in ("at length 37", "| down_proj", "| kpad "))

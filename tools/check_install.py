@@ -1,0 +1,36 @@
+"""Compiles and runs a model with the installed kpad's commands, in the current folder."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import kpad
+from kpad.bench.compare import reference_outputs
+from kpad.bench.llama_block import llama_block
+
+
+def main() -> None:
+    if not Path(kpad.__file__).is_relative_to(sys.prefix):
+        sys.exit(f"kpad was imported from {kpad.__file__}, which is not an installed copy")
+    block = llama_block(hidden=64, heads=4, kv_heads=2, intermediate=100)
+    x = np.random.default_rng(0).standard_normal((1, 9, 64), np.float32)
+    onnx.save(block, "block.onnx")
+    np.save("x.npy", x)
+    for program, *arguments in [
+        ["kpad", "compile", "block.onnx", "-o", "block.kpad"],
+        ["kpad", "run", "block.kpad", "--input", "x=x.npy", "--output", "y.npz"],
+    ]:
+        subprocess.run([Path(sys.executable).with_name(program), *arguments], check=True)
+    subprocess.run(
+        [Path(sys.executable).with_name("kpad-opt"), "-"], input=b"module {}", check=True
+    )
+    _, [expected] = reference_outputs(block, {"x": x})
+    np.testing.assert_allclose(np.load("y.npz")["y"], expected, atol=1e-4)
+    print(f"kpad works from {Path(kpad.__file__).parent}")
+
+
+if __name__ == "__main__":
+    main()
