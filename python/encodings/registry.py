@@ -79,7 +79,9 @@ def _parse(dialect: str, data: str) -> Encoding | None:
             raise ValueError(f"unknown encoding #{name}")
         return None
     try:
-        fields = ir.DictAttr(ir.Attribute.parse(parameters.rstrip().removesuffix(">"), ir.Context()))
+        fields = ir.DictAttr(
+            ir.Attribute.parse(parameters.rstrip().removesuffix(">"), ir.Context())
+        )
     except (ir.MLIRError, ValueError):
         raise ValueError(f"expected a dictionary, as in #{name}<{{k_dims = [1]}}>") from None
     return _CLASSES[name].from_fields({field.name: _to_python(field.attr) for field in fields})
@@ -88,6 +90,8 @@ def _parse(dialect: str, data: str) -> Encoding | None:
 def _to_python(attribute: ir.Attribute) -> Any:
     if isinstance(attribute, ir.IntegerAttr):
         return attribute.value
-    if isinstance(attribute, ir.ArrayAttr) and all(isinstance(a, ir.IntegerAttr) for a in attribute):
+    if isinstance(attribute, ir.ArrayAttr) and all(
+        isinstance(a, ir.IntegerAttr) for a in attribute
+    ):
         return tuple(item.value for item in attribute)
     raise ValueError(f"{attribute} is neither an integer nor a list of integers")

@@ -21,7 +21,7 @@ MAX_CONTENT = 64  # elements of an integer tensor that are followed symbolically
 _KEY = "kpad.fact"
 
 
-class Unsupported(Exception):  # noqa: N818
+class Unsupported(Exception):
     """A valid node in a form that a rule does not cover. The message says which form."""
 
 

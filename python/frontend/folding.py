@@ -22,8 +22,15 @@ _STEPS = "kpad.steps"
 Evaluate = Callable[[Sequence[Any]], Any]
 
 NONDETERMINISTIC = frozenset(
-    "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform "
-    "RandomUniformLike".split()
+    [
+        "Bernoulli",
+        "Dropout",
+        "Multinomial",
+        "RandomNormal",
+        "RandomNormalLike",
+        "RandomUniform",
+        "RandomUniformLike",
+    ]
 )
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _UFUNCS: dict[str, Any] = {
@@ -36,14 +43,59 @@ _UFUNCS: dict[str, Any] = {
 }
 # ONNX's reference code for these is one vectorized step, so it is fit for weights.
 _FAST_IN_REFERENCE = frozenset(
-    "Abs And Cast Ceil Clip Cos Div Exp Floor Greater GreaterOrEqual Less LessOrEqual Log MatMul "
-    "Max Min Not Or Pad Pow QuantizeLinear Range Reciprocal ReduceL2 ReduceMean ReduceSum Relu "
-    "Round Sigmoid Sin Split Sqrt Sum Tanh Tile Trilu".split()
+    [
+        "Abs",
+        "And",
+        "Cast",
+        "Ceil",
+        "Clip",
+        "Cos",
+        "Div",
+        "Exp",
+        "Floor",
+        "Greater",
+        "GreaterOrEqual",
+        "Less",
+        "LessOrEqual",
+        "Log",
+        "MatMul",
+        "Max",
+        "Min",
+        "Not",
+        "Or",
+        "Pad",
+        "Pow",
+        "QuantizeLinear",
+        "Range",
+        "Reciprocal",
+        "ReduceL2",
+        "ReduceMean",
+        "ReduceSum",
+        "Relu",
+        "Round",
+        "Sigmoid",
+        "Sin",
+        "Split",
+        "Sqrt",
+        "Sum",
+        "Tanh",
+        "Tile",
+        "Trilu",
+    ]
 )
 # These are left to the lowering: a quantized weight stays small, and the reference is slow or
 # differs from the specification on windows.
 _NEVER = NONDETERMINISTIC | frozenset(
-    "AveragePool Conv ConvTranspose DequantizeLinear LRN LpPool MaxPool Resize".split()
+    [
+        "AveragePool",
+        "Conv",
+        "ConvTranspose",
+        "DequantizeLinear",
+        "LRN",
+        "LpPool",
+        "MaxPool",
+        "Resize",
+    ]
 )
 
 

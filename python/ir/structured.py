@@ -146,4 +146,6 @@ def _convert(expression: ir.AffineExpr) -> Dim:
         return a * b
     if isinstance(expression, ir.AffineModExpr):
         return a % b
-    return (ceildiv if isinstance(expression, ir.AffineCeilDivExpr) else FUNCTIONS["floordiv"])(a, b)
+    return (ceildiv if isinstance(expression, ir.AffineCeilDivExpr) else FUNCTIONS["floordiv"])(
+        a, b
+    )

@@ -85,7 +85,7 @@ def _remove_dead_ops(block: ir.Block, parameters: dict[ir.Value, str]) -> list[s
     return keys[::-1]
 
 
-class _Blocked(Exception):  # noqa: N818
+class _Blocked(Exception):
     """An input comes from a node that was refused."""
 
 

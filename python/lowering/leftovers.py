@@ -79,7 +79,9 @@ class Leftovers:
                 node.output[position] = f"y{position}"
                 graph.output.append(_value_info(f"y{position}", fact_of(value)))
         graph.node.append(node)
-        return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", self._opset)])
+        return onnx.helper.make_model(
+            graph, opset_imports=[onnx.helper.make_opsetid("", self._opset)]
+        )
 
     def resolve(self) -> dict[onnx_ir.Node, str]:
         """Replaces the stand-ins. Returns the nodes that IREE refuses, with the reason."""

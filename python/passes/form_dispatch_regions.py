@@ -4,7 +4,17 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from kpad.ir.indexing import SOFTMAX
-from kpad.ir.ops import create_empty, init_of, set_init, erase_dead_ops, find_ops, is_tensor, ops_of, producer, replace_op
+from kpad.ir.ops import (
+    create_empty,
+    erase_dead_ops,
+    find_ops,
+    init_of,
+    is_tensor,
+    ops_of,
+    producer,
+    replace_op,
+    set_init,
+)
 from kpad.ir.regions import copy_into_region, enclosing_region
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import as_structured

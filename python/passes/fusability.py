@@ -22,7 +22,9 @@ def is_native(op: ir.Operation) -> bool:
         return is_f32(op) and all(size == 1 for size in after_axis)
     if op.name == "tensor.pad":
         padding = terminator_of(op).operands[0]
-        return len(ops_of(op.regions[0].blocks[0])) == 1 and padding.owner != op.regions[0].blocks[0]
+        return (
+            len(ops_of(op.regions[0].blocks[0])) == 1 and padding.owner != op.regions[0].blocks[0]
+        )
     if structured := as_structured(op):
         if as_contraction(op) and not is_f32(op):
             return False

@@ -188,7 +188,9 @@ class _Grouping:
 
 def _is_generated(op: ir.Operation) -> bool:
     """Made from nothing, so every reader has a copy of its own."""
-    return op.name == "tensor.empty" or (op.name == "linalg.fill" and splat_of(op.result) is not None)
+    return op.name == "tensor.empty" or (
+        op.name == "linalg.fill" and splat_of(op.result) is not None
+    )
 
 
 def _needs_binding(value: ir.Value) -> bool:

@@ -76,7 +76,9 @@ def _slice_operands(op: ir.Operation, shapes: Shapes) -> None:
         layout, shape = layout_of(value.type), value.type.shape
         if layout.panel:
             raise error_at(op, "only kpad's kernels read panels; run --kpad-generate-kernels first")
-        visible = encoded_type(value.type, None, layout.summed_shape(shape) if sums_zeros else shape)
+        visible = encoded_type(
+            value.type, None, layout.summed_shape(shape) if sums_zeros else shape
+        )
         if visible != storage_type(value.type):
             window = _corner(visible, _dynamic_sizes(value, op, shapes))
             with ir.InsertionPoint(op), op.location:

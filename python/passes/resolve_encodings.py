@@ -66,7 +66,9 @@ class ResolveEncodings(Pass):
                 return -depth % max(target.k_tile_bytes // narrowest, least)
         return 0
 
-    def _gap(self, tensor: ir.Type, k: int, zeros: int, readers: list[Reader], target: Target) -> int:
+    def _gap(
+        self, tensor: ir.Type, k: int, zeros: int, readers: list[Reader], target: Target
+    ) -> int:
         """One cache line, if the rows that a tile reads together would share cache sets."""
         before, after = tensor.shape[:k], tensor.shape[k + 1 :]
         if self.padding == "never" or any(n != 1 for n in after) or all(n == 1 for n in before):

@@ -5,7 +5,7 @@ from iree.compiler import ir
 from kpad.ir.attention import attention_in
 from kpad.ir.constants import constant_loader
 from kpad.ir.contraction import Roles, contractions_in, roles_of
-from kpad.ir.indexing import follow, any_position, is_view
+from kpad.ir.indexing import any_position, follow, is_view
 from kpad.ir.kernel_tag import KernelTag, set_tag
 from kpad.ir.ops import REGION, SET_ENCODING, find_ops, producer
 from kpad.ir.regions import is_inside, region_ops, region_value

@@ -1,0 +1,1 @@
+"""Generates vector-dialect kernels for the tagged dispatch regions."""

@@ -1,0 +1,1 @@
+"""The named pipelines, and the hand-off to IREE."""

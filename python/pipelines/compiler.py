@@ -1,0 +1,132 @@
+"""Takes a model through every stage."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+
+import onnx
+from iree.compiler import ir
+
+from kpad.encodings.verify import verify_and_normalize
+from kpad.errors import Error
+from kpad.frontend import fix_shapes, read_model
+from kpad.fusions import optimize
+from kpad.ir.constants import weight_key
+from kpad.ir.context import new_context
+from kpad.ir.locations import from_mlir_error
+from kpad.ir.ops import find_ops
+from kpad.ir.tools import run_iree_compile
+from kpad.lowering import Lowered, lower, read_mlir
+from kpad.passes.base import Compilation, Padding
+from kpad.pipelines.named import encoding_passes, generation_passes
+from kpad.program import Program, Signature
+from kpad.targets import Target, find_target
+
+Progress = Callable[[str], None]
+Shapes = Mapping[str, Sequence[int]]
+
+# Evaluating constants would start a second compiler, for what kpad has folded already.
+_FLAGS = ("--iree-opt-const-eval=false",)
+
+
+def _silent(message: str) -> None:
+    pass
+
+
+def compile_program(
+    source: Path | onnx.ModelProto,
+    *,
+    target: str = "cpu",
+    shapes: Shapes | None = None,
+    padding: Padding = "auto",
+    progress: Progress = _silent,
+) -> Program:
+    described = find_target(target)
+    with _errors_naming(source):
+        lowered = read_and_lower(source, shapes, progress)
+        return compile_lowered(lowered, described, padding, progress)
+
+
+def read_and_lower(
+    source: Path | onnx.ModelProto, shapes: Shapes | None = None, progress: Progress = _silent
+) -> Lowered:
+    progress(f"reading {_name_of(source)}")
+    if isinstance(source, Path) and source.suffix.lower() == ".mlir":
+        if shapes:
+            raise Error("shapes can be fixed only for ONNX input; write them in the types")
+        return read_mlir(source, new_context())
+    model = read_model(source)
+    if shapes:
+        fix_shapes(model, shapes)
+    progress("fusing the graph")
+    optimize(model)
+    progress("lowering to MLIR")
+    return lower(model, new_context())
+
+
+def compile_lowered(
+    lowered: Lowered, target: Target, padding: Padding = "auto", progress: Progress = _silent
+) -> Program:
+    module, compilation = lowered.module.operation, Compilation(lowered.weights)
+    progress("encoding operands")
+    with module.context, module.location:
+        verify_and_normalize(module)
+        for step in encoding_passes(target.name, padding):
+            step.run(module, compilation)
+        return _generate(module, compilation, lowered.signature, target, progress)
+
+
+def recompile(program: Program) -> Program:
+    """Generates an artifact's kernels again, for the IREE that is installed now."""
+    with new_context(), ir.Location.unknown(), _errors_naming(Path("the artifact's IR")):
+        module = ir.Module.parse(program.resolved_ir)
+        target = find_target(program.target)
+        return _generate(
+            module.operation, Compilation(program.weights), program.signature, target, _silent
+        )
+
+
+def _generate(
+    module: ir.Operation,
+    compilation: Compilation,
+    signature: Signature,
+    target: Target,
+    progress: Progress,
+) -> Program:
+    resolved_ir = module.get_asm(enable_debug_info=True)
+    used = [weight_key(op.result) for op in find_ops(module, "flow.tensor.constant")]
+    used += [spec.default for spec in signature.inputs]
+    progress("generating kernels")
+    for step in generation_passes():
+        step.run(module, compilation)
+    progress("compiling with IREE")
+    module.write_bytecode(bytecode := BytesIO())
+    return Program(
+        signature,
+        target.name,
+        target.driver,
+        target.architecture,
+        target.cpu_features,
+        run_iree_compile(bytecode.getvalue(), [*target.flags, *_FLAGS]),
+        resolved_ir,
+        compilation.weights.only([key for key in used if key and key in compilation.weights]),
+        tuple(compilation.dispatches),
+    )
+
+
+def _name_of(source: Path | onnx.ModelProto) -> str:
+    return str(source) if isinstance(source, Path) else source.graph.name or "the model"
+
+
+@contextmanager
+def _errors_naming(source: Path | onnx.ModelProto) -> Iterator[None]:
+    try:
+        try:
+            yield
+        except ir.MLIRError as failure:
+            raise from_mlir_error(failure) from None
+    except Error as failure:
+        if not isinstance(source, Path) or str(failure).startswith(str(source)):
+            raise
+        raise Error(f"{source}: {failure}") from None

@@ -1,0 +1,33 @@
+"""The passes that take linalg on tensors to IREE's input, for a target."""
+
+from kpad.kernels.generate import GenerateKernels
+from kpad.passes.base import Padding, Pass
+from kpad.passes.form_dispatch_regions import FormDispatchRegions
+from kpad.passes.fuse_encodings import FuseEncodings
+from kpad.passes.materialize_encodings import MaterializeEncodings
+from kpad.passes.outline_weights import OutlineWeights
+from kpad.passes.pack_constants import PackConstants
+from kpad.passes.propagate_encodings import PropagateEncodings
+from kpad.passes.resolve_encodings import ResolveEncodings
+from kpad.passes.select_kernels import SelectKernels
+from kpad.passes.set_encodings import SetEncodings
+from kpad.passes.settle_encodings import SettleEncodings
+
+
+def encoding_passes(target: str, padding: Padding = "auto") -> list[Pass]:
+    """These end in the resolved IR that an artifact stores."""
+    return [
+        OutlineWeights(),
+        FormDispatchRegions(target),
+        SetEncodings(),
+        PropagateEncodings(),
+        FuseEncodings(),
+        SettleEncodings(padding),
+        SelectKernels(target),
+        ResolveEncodings(target, padding),
+        PackConstants(),
+    ]
+
+
+def generation_passes() -> list[Pass]:
+    return [GenerateKernels(), MaterializeEncodings()]
