@@ -44,7 +44,7 @@ def copy_into_region(ops: Sequence[ir.Operation], shapes: Shapes) -> ir.Operatio
                     copy.operands[number] = copies.get(operand, operand)
                 copies[op.result] = copy.result
             flow.ReturnOp([copies[last.result]])
-    last.result.replace_all_uses_with(region.result)
+    last.result.replace_all_uses_with(region.results[0])
     return region.operation
 
 

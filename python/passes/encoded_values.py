@@ -89,9 +89,9 @@ def hoist(set_op: SetEncodingOp) -> None:
     region = enclosing_region(set_op.op)
     source = set_op.source.owner
     source = source.owner.operation if isinstance(source, ir.Block) else source.operation
-    if region is None or is_fused(set_op) or region in (source, enclosing_region(source)):
-        return
-    set_op.op.move_before(region)
+    if region is not None and not is_fused(set_op) and enclosing_region(source) is None:
+        if source != region:
+            set_op.op.move_before(region)
 
 
 def unset_for(user: ir.Operation, number: int) -> None:
