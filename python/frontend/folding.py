@@ -285,7 +285,7 @@ def _fold_contents(op: Op, results: list[Fact]) -> list[Fact]:
         return results
     arrays = [f.content if f.tensor is None else f.tensor.numpy().astype(object) for f in facts]
     if op.kind == "Split":
-        ends: Any = np.cumsum(geometry.split_sizes(op))
+        ends = np.cumsum(as_objects(geometry.split_sizes(op)))
         pieces = np.split(np.asarray(arrays[0]), ends[:-1], op.attr("axis", 0))
         return [_with_content(fact, piece) for fact, piece in zip(results, pieces, strict=True)]
     if op.kind == "ReduceProd" and result.size == 1:

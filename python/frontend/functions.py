@@ -1,5 +1,7 @@
 """The bodies of ops that are defined by other ops."""
 
+from typing import Any
+
 import onnx
 import onnx_ir
 
@@ -27,8 +29,10 @@ def body_of(op: Op, model: onnx_ir.Model) -> onnx_ir.Graph | None:
     functions = list(model.functions.values())
     if node.op_identifier() not in model.functions:
         schema = schema_of(node, model)
-        function = schema and _standard_function(op, schema, model.opset_imports[""])
-        if schema is None or function is None:
+        if schema is None:
+            return None
+        function = _standard_function(op, schema, model.opset_imports[""])
+        if function is None:
             return None
         function.opset_imports.update(model.opset_imports)
         functions = [function]
@@ -51,9 +55,9 @@ def body_of(op: Op, model: onnx_ir.Model) -> onnx_ir.Graph | None:
     return graph
 
 
-def _standard_function(op: Op, schema: onnx.defs.OpSchema, opset: int) -> onnx_ir.Function | None:
-    definition: object = schema  # the stubs leave out most of the function interface
-    fixed = [v for v in getattr(definition, "function_opset_versions", ()) if v <= opset]
+def _standard_function(op: Op, schema: Any, opset: int) -> onnx_ir.Function | None:
+    """`schema` is untyped because ONNX's stubs leave out most of the function interface."""
+    fixed = [v for v in schema.function_opset_versions if v <= opset]
     varying = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
     if varying and all(fact is None or fact.dtype is not None for fact in op.facts):
         types = [

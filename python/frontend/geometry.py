@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kpad.frontend.facts import Op, Shape, Unsupported
 from kpad.frontend.inputs import MAX_ELEMENTS
@@ -164,7 +165,7 @@ def filter_shape(op: Op) -> Shape:
 def windows(op: Op) -> list[Window]:
     spatial = op.shape()[2:]
     rank = len(spatial)
-    sizes = op.attr("kernel_shape") if "Pool" in op.kind else filter_shape(op)[2:]
+    sizes: Any = op.attr("kernel_shape") if "Pool" in op.kind else filter_shape(op)[2:]
     strides, dilations = op.attr("strides") or [1] * rank, op.attr("dilations") or [1] * rank
     pads, mode = op.attr("pads") or [0] * 2 * rank, op.attr("auto_pad", "NOTSET")
     if not all(isinstance(size, int) for size in sizes):

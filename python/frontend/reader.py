@@ -1,5 +1,7 @@
 """Reads and checks an ONNX model."""
 
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx
@@ -16,7 +18,10 @@ from kpad.frontend.opsets import OLDEST_OPSET, upgrade
 from kpad.frontend.storage import Storage, constant_node_tensor
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
-MAX_INLINED_NODES = 1_000_000
+MAX_NODES = 1_000_000  # with functions inlined
+MAX_NESTING = 16  # of If, Loop and Scan
+# ONNX Runtime writes LayerNormalization into opsets from before the standard had it.
+_CHECKED_LATER = ("Constant", "GroupNormalization", "LayerNormalization")
 _PARSE_ERRORS = (
     message.DecodeError,
     text_format.ParseError,
@@ -29,7 +34,7 @@ _PARSE_ERRORS = (
 
 
 def read_model(source: Path | onnx.ModelProto) -> onnx_ir.Model:
-    """The model with its functions inlined, at opset 20 or later, with constants as initializers."""
+    """The model at opset 20 or later, with functions inlined and constants as initializers."""
     if isinstance(source, onnx.ModelProto):
         return _convert(source, None)
     path = Path(source)
@@ -39,6 +44,32 @@ def read_model(source: Path | onnx.ModelProto) -> onnx_ir.Model:
         raise Error(f"{path}: {error.strerror}") from error
     except Error as error:
         raise Error(f"{path}: {error}") from error
+
+
+def external_files(source: Path | onnx.ModelProto) -> list[Path]:
+    """The files that exist and hold a model's weights. `read_model` reports what is wrong."""
+    if not isinstance(source, Path):
+        return []  # it has no folder, so its data must be inside it
+    try:
+        proto = _parse(source)
+    except (Error, OSError):
+        return []
+    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    files = {
+        source.parent / entry.value
+        for tensor in (*proto.graph.initializer, *_tensors_in(nodes))
+        for entry in tensor.external_data
+        if entry.key == "location" and isinstance(entry.value, str)
+    }
+    return sorted(filter(os.path.isfile, files))
+
+
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in (attribute for node in nodes for attribute in node.attribute):
+        if attribute.type == attribute.TENSOR:
+            yield attribute.t
+        elif attribute.type == attribute.GRAPH:
+            yield from (*attribute.g.initializer, *_tensors_in(attribute.g.node))
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -107,13 +138,13 @@ def inline_functions(model: onnx_ir.Model) -> None:
     def size(node: onnx_ir.Node) -> int:
         key = node.op_identifier()
         if key in model.functions and key not in sizes:
-            sizes[key] = MAX_INLINED_NODES + 1  # what a recursive call finds
+            sizes[key] = MAX_NODES + 1  # what a recursive call finds
             sizes[key] = sum(map(size, model.functions[key].all_nodes()))
         return sizes.get(key, 1)
 
     try:
-        if sum(map(size, model.graph.all_nodes())) > MAX_INLINED_NODES:
-            raise Error(f"its functions are recursive or expand past {MAX_INLINED_NODES} nodes")
+        if sum(map(size, model.graph.all_nodes())) > MAX_NODES:
+            raise Error(f"its functions are recursive or expand past {MAX_NODES} nodes")
         InlinePass()(model)
     except (RuntimeError, ValueError) as error:
         raise Error(f"its functions cannot be inlined: {first_line(error)}") from error
@@ -126,10 +157,14 @@ def _check_header(proto: onnx.ModelProto) -> None:
         raise Error("not an ONNX model, or a truncated one: it imports no opset")
     if not proto.graph.output:
         raise Error("the model has no outputs")
+    if len(proto.graph.node) > MAX_NODES:
+        raise Error(f"the model has {len(proto.graph.node)} nodes; the limit is {MAX_NODES}")
 
 
 def _check_graph(model: onnx_ir.Model) -> None:
     graph = model.graph
+    if _nesting(graph) > MAX_NESTING:
+        raise Error(f"its If, Loop and Scan nodes are nested more than {MAX_NESTING} deep")
     try:
         graph.sort()
     except ValueError as error:
@@ -141,16 +176,20 @@ def _check_graph(model: onnx_ir.Model) -> None:
         for value in node.inputs:
             if value is not None and not _is_defined(value):
                 raise node_error(node, f"nothing defines its input '{value.name}'")
-        if node.domain or node.op_type in ("Constant", "GroupNormalization"):
+        if node.domain or node.op_type in _CHECKED_LATER:
             continue
         if onnx.defs.has(node.op_type) and not any(True for _ in subgraphs(node)):
             try:
                 onnx.checker.check_node(onnx_ir.serde.serialize_node(node), context)
             except onnx.checker.ValidationError as error:
                 raise node_error(node, first_line(error)) from error
-    for value in graph.outputs:
+    for value in (value for each in model.graphs() for value in each.outputs):
         if not _is_defined(value):
             raise Error(f"nothing defines the output '{value.name}'")
+
+
+def _nesting(graph: onnx_ir.Graph) -> int:
+    return max((1 + _nesting(inner) for node in graph for inner in subgraphs(node)), default=0)
 
 
 def _is_defined(value: onnx_ir.Value) -> bool:

@@ -27,8 +27,8 @@ class Storage:
             for value in graph.initializers.values():
                 if value.const_value is not None:
                     value.const_value = self._checked(value.const_value, value.name)
-        for owner in [model.graph, *model.functions.values()]:
-            for node in owner.all_nodes():
+        for graph in [model.graph, *(function.graph for function in model.functions.values())]:
+            for node in graph.all_nodes():
                 for name, attribute in list(node.attributes.items()):
                     if attribute.type == onnx_ir.AttributeType.TENSOR and not attribute.is_ref():
                         tensor = self._checked(attribute.value, node.name)

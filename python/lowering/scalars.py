@@ -56,7 +56,7 @@ def working_type(dtype: DataType) -> DataType:
 def extremes(dtype: DataType) -> tuple[float, float]:
     if is_float(dtype):
         return -np.inf, np.inf
-    return (0, 1) if dtype == BOOL else (dtype.min, dtype.max)
+    return (0, 1) if dtype == BOOL else (int(dtype.min), int(dtype.max))
 
 
 def _bits(dtype: DataType) -> int:

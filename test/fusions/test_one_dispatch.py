@@ -24,7 +24,8 @@ MODELS = {
     "grouped queries": """float[1,4,16,8] q, float[1,2,1,16,8] k, float[1,2,1,16,8] v => y {
         a = Expand(k, [1, 2, 2, 16, 8]) b = Reshape(a, [1, 4, 16, 8])
         c = Expand(v, [1, 2, 2, 16, 8]) d = Reshape(c, [1, 4, 16, 8])
-        t = Transpose <perm = [0, 1, 3, 2]> (b) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, d) }""",
+        t = Transpose <perm = [0, 1, 3, 2]> (b) s = MatMul(q, t) p = Softmax(s)
+        y = MatMul(p, d) }""",
     "rotary embedding": """float[2,6,16] x, float[6,16] Cos, float[6,16] Sin => y {
         a = Slice(x, [0], [8], [2]) b = Slice(x, [8], [16], [2]) n = Neg(b)
         r = Concat <axis = 2> (n, a) c = Mul(x, Cos) s = Mul(r, Sin) y = Add(c, s) }""",
@@ -79,7 +80,8 @@ MODELS = {
     "ConvTranspose + post-ops": f"""{UP}, {STATISTICS} => y {{
         s = Mul(x, 0.5) c = ConvTranspose <strides = [2, 2]> (s, W) n = {NORM} y = Relu(n) }}""",
     "Resize + chain": f"""{IMAGE} => y {{
-        r = Resize <mode = "linear"> (x, "", [1.0, 1.0, 2.0, 2.0]) s = Add(r, 1.0) y = Relu(s) }}""",
+        r = Resize <mode = "linear"> (x, "", [1.0, 1.0, 2.0, 2.0]) s = Add(r, 1.0)
+        y = Relu(s) }}""",
     "reduction + chain": f"{X} {{ r = ReduceSum(x, [1]) s = Add(r, 1.0) y = Relu(s) }}",
     "max pool + chain": f"""{IMAGE} => y {{
         r = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x) s = Add(r, 1.0) y = Relu(s) }}""",

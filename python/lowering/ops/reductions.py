@@ -28,7 +28,7 @@ def reduce(
     dtype: DataType | None = None,
     per_result: Sequence[Tensor] = (),
 ) -> Tensor:
-    """Drops the axes. The body takes an element, one of each of `per_result`, and the running value."""
+    """Drops the axes. The body takes an element, those of `per_result`, and the running value."""
     loop_of = [x.layout.index(axis) for axis in range(x.rank)]
     kept = [loop for axis, loop in enumerate(loop_of) if axis not in axes]
     inputs = [(x, loop_of), *((extra, kept) for extra in per_result)]

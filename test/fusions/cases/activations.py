@@ -12,7 +12,8 @@ CASES = [
     Fires("gelu", "half of x", f"{X} {{ {ERF} m = Mul(0.5, x) y = Mul(p, m) }}", "Gelu"),
     Fires("gelu", "half of the gate", f"{X} {{ {ERF} m = Div(p, 2.0) y = Mul(x, m) }}", "Gelu"),
     Fires("gelu", "multiplied out", f"""{X} {{
-        s = Mul([0.70710678], x) e = Erf(s) h = Mul(x, 0.5) m = Mul(h, e) y = Add(h, m) }}""", "Gelu"),
+        s = Mul([0.70710678], x) e = Erf(s) h = Mul(x, 0.5) m = Mul(h, e) y = Add(h, m) }}""",
+          "Gelu"),
     Fires("gelu", "of a product, then gated", f"""float[2,8] a, float[2,8] b => y {{
         x = Mul(a, 3.0) {ERF} m = Mul(x, p) g = Mul(m, 0.5) y = Mul(g, b) }}""", "Mul Gelu Mul"),
     Stays("gelu", "another width", f"""{X} {{

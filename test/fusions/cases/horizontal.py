@@ -24,7 +24,8 @@ CASES = [
         c = MatMul(x, W) y = Relu(c) a = MatMul(x, U) b = MatMul(x, V) }""",
           "Tanh MatMul Split MatMul Relu"),
     Stays("merge_matmuls", "SwiGLU", f"""{QKV} => y {{
-        g = MatMul(x, K) u = MatMul(x, V) s = Sigmoid(g) m = Mul(g, s) y = Mul(m, u) }}""", "views"),
+        g = MatMul(x, K) u = MatMul(x, V) s = Sigmoid(g) m = Mul(g, s) y = Mul(m, u) }}""",
+          "views"),
     Stays("merge_matmuls", "scaled Gemm", """float[N,6] x, float[6,4] U, float[6,3] V => a, b {
         a = Gemm <alpha = 2.0> (x, U) b = MatMul(x, V) }""", "fewer than two"),
 

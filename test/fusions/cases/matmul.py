@@ -7,7 +7,8 @@ NORM = "BatchNormalization <epsilon = 0.1> (m, Scale, Shift, Mean, Var)"
 
 def transposed_result(bias, ops):
     text = f"""float[5,N] a, float[5,4] b, {bias} => y {{
-        g = Gemm <transA = 1, alpha = 0.5, beta = -2.0> (a, b, {bias.split()[1]}) y = Transpose(g) }}"""
+        g = Gemm <transA = 1, alpha = 0.5, beta = -2.0> (a, b, {bias.split()[1]})
+        y = Transpose(g) }}"""
     return Fires("gemm_transpose", f"result, with {bias}", text, ops)
 
 
@@ -33,7 +34,8 @@ CASES = [
         m = Gemm <transB = 1, alpha = 0.5, beta = 3.0> (x, W, C) y = {NORM} }}""", "Gemm"),
     Fires("matmul_bn", "bias and Transpose", f"""
         float[N,4,5] x, float[5,4] W, float[4] C, {STATISTICS} => y {{ p = MatMul(x, W)
-        s = Add(C, p) m = Transpose <perm = [0, 2, 1]> (s) y = {NORM} }}""", "MatMul Add Transpose"),
+        s = Add(C, p) m = Transpose <perm = [0, 2, 1]> (s) y = {NORM} }}""",
+          "MatMul Add Transpose"),
     Fires("matmul_bn", "Reshape", f"""float[N,3,5] x, float[5,4] W, {STATISTICS} => y {{
         p = MatMul(x, W) m = Reshape(p, [-1, 4]) y = {NORM} }}""", "MatMul Add Reshape"),
     Stays("matmul_bn", "rank 3", f"""float[2,4,5] x, float[5,4] W, {STATISTICS} => y {{

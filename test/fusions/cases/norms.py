@@ -13,10 +13,12 @@ CASES = [
           "LayerNormalization"),
     Fires("layer_norm", "opset 11, centred twice", f"""{X} {{
         m = ReduceMean <axes = [-1]> (x) d = Sub(x, m) again = Sub(x, m) q = Mul(d, d)
-        v = ReduceMean <axes = [2]> (q) e = Add(v, 0.1) r = Sqrt(e) n = Div(again, r) {AFFINE} }}""",
+        v = ReduceMean <axes = [2]> (q) e = Add(v, 0.1) r = Sqrt(e)
+        n = Div(again, r) {AFFINE} }}""",
           "LayerNormalization", opset=11),
     Fires("layer_norm", "tensorflow", f"""{X} {{ {CENTRE} {ROOT}
-        i = Reciprocal(r) k = Mul(i, G) a = Mul(x, k) b = Mul(m, k) c = Sub(B, b) y = Add(a, c) }}""",
+        i = Reciprocal(r) k = Mul(i, G) a = Mul(x, k) b = Mul(m, k) c = Sub(B, b)
+        y = Add(a, c) }}""",
           "LayerNormalization"),
     Fires("layer_norm", "flax", f"""{X} {{ {CENTRE}
         q = Mul(x, x) a = ReduceMean(q, [-1]) b = Mul(m, m) c = Sub(a, b) v = Max(0.0, c)
@@ -71,7 +73,8 @@ CASES = [
     Fires("bias_softmax", "opset 11, last axis", f"""{X} {{
         s = Add(x, B) p = Softmax <axis = 2> (s) y = Neg(p) }}""", "BiasSoftmax Neg", opset=11),
     Stays("bias_softmax", "opset 11 flattens", f"{X} {{ s = Add(x, B) y = Softmax(s) }}", opset=11),
-    Stays("bias_softmax", "sum returned", f"{X}, s {{ s = Add(x, B) y = Softmax(s) }}", "also used"),
+    Stays("bias_softmax", "sum returned", f"{X}, s {{ s = Add(x, B) y = Softmax(s) }}",
+          "also used"),
 
     Fires("skip_layer_norm", "plain", f"""{SKIP} => y {{
         s = Add(x, skip) y = LayerNormalization <epsilon = 0.3> (s, G, B) }}""", "SkipLayerNorm"),

@@ -25,7 +25,8 @@ CASES = [
           "Relu MaxPool"),
     fires("average", f"{P} y = AveragePool <{WINDOW}> (p)", "AveragePool"),
     fires("average that counts pads", f"""{P}
-        y = AveragePool <{WINDOW}, pads = [1, 1, 0, 1], count_include_pad = 1> (p)""", "AveragePool"),
+        y = AveragePool <{WINDOW}, pads = [1, 1, 0, 1], count_include_pad = 1> (p)""",
+          "AveragePool"),
     fires("norm", f"{P} y = LpPool <{WINDOW}> (p)", "LpPool"),
     stays("value", f"p = Pad(x, {PADS}, 1.0) y = Conv(p, W)", "pad value"),
     stays("mode", f'p = Pad <mode = "reflect"> (x, {PADS}) y = Conv(p, W)', "mode is reflect"),

@@ -20,7 +20,8 @@ CASES = [
         a = Unsqueeze(x, [0]) y = Unsqueeze(a, [0]) }""", "constant"),
 
     Fires("transpose_chain", "composed", f"""{X} {{
-        a = Transpose <perm = [1, 2, 0]> (x) y = Transpose <perm = [0, 2, 1]> (a) }}""", "Transpose"),
+        a = Transpose <perm = [1, 2, 0]> (x) y = Transpose <perm = [0, 2, 1]> (a) }}""",
+          "Transpose"),
     Fires("transpose_chain", "cancelled", f"{X} {{ a = Transpose(x) b = Transpose(a) y = Abs(b) }}",
           "Abs"),
     Stays("transpose_chain", "first returned", f"{X}, a {{ a = Transpose(x) y = Transpose(a) }}",
@@ -45,7 +46,8 @@ CASES = [
     Stays("concat_chain", "another axis", f"""{X} {{
         c = Concat <axis = 1> (x, x) d = Neg(c) y = Concat <axis = 0> (c, d) }}""", "this axis"),
 
-    Fires("resize_chain", "scales", f"{IMAGE} {{ a = {LINEAR} (x, {TALL}) y = {LINEAR} (a, {WIDE}) }}",
+    Fires("resize_chain", "scales",
+          f"{IMAGE} {{ a = {LINEAR} (x, {TALL}) y = {LINEAR} (a, {WIDE}) }}",
           "Resize"),
     Fires("resize_chain", "sizes", f"""{IMAGE} {{
         a = Resize(x, "", "", [1, 2, 3, 7]) y = Resize(a, "", "", [1, 2, 5, 7]) }}""", "Resize"),

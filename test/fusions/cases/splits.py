@@ -30,14 +30,16 @@ CASES = [
     Fires("gather_slice", "mixed", f"""{X} => a, b, c {{ a = Slice(x, [1], [-1], [-2])
         b = Gather <axis = 1> (x, 0) c = Gather <axis = 1> (x, [3]) }}""", "Split Squeeze"),
     Fires("gather_slice", "clamped, other axes whole",
-          slices("[0, -3], [9223372036854775807, 99]", "[-99, 0], [1, 3], [1, 2], [1, 1]"), "Split"),
+          slices("[0, -3], [9223372036854775807, 99]", "[-99, 0], [1, 3], [1, 2], [1, 1]"),
+          "Split"),
     Fires("gather_slice", "beside a Gather that overlaps", f"""{X} => a, b, c {{
         a = Slice(x, [0], [2], [1]) b = Slice(x, [2], [4], [1]) c = Gather <axis = 1> (x, 0) }}""",
           "Split Gather"),
     Stays("gather_slice", "gap", slices("[0], [1], [1]", "[2], [4], [1]"), "gap"),
     Stays("gather_slice", "overlap", slices("[0], [3], [1]", "[2], [4], [1]"), "overlap"),
     Stays("gather_slice", "step", slices("[0], [2], [1], [2]", "[2], [4], [1]"), "step"),
-    Stays("gather_slice", "two axes", slices("[0, 0], [2, 2], [1, 2]", "[2], [4], [1]"), "one axis"),
+    Stays("gather_slice", "two axes", slices("[0, 0], [2, 2], [1, 2]", "[2], [4], [1]"),
+          "one axis"),
 
     Fires("split_concat", "round trip", f"""{X} => y {{
         a, b = Split <axis = 1> (x, [1, 3]) c = Concat <axis = -2> (a, b) y = Abs(c) }}""", "Abs"),
