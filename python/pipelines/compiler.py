@@ -19,6 +19,7 @@ from kpad.ir.ops import find_ops
 from kpad.ir.tools import run_iree_compile
 from kpad.lowering import Lowered, lower, read_mlir
 from kpad.passes.base import Compilation, Padding
+from kpad.passes.notes import record_fusions
 from kpad.pipelines.named import encoding_passes, generation_passes
 from kpad.program import Program, Signature
 from kpad.targets import Target, find_target
@@ -60,9 +61,11 @@ def read_and_lower(
     if shapes:
         fix_shapes(model, shapes)
     progress("fusing the graph")
-    optimize(model)
+    fired = optimize(model)
     progress("lowering to MLIR")
-    return lower(model, new_context())
+    lowered = lower(model, new_context())
+    record_fusions(lowered.module.operation, fired)
+    return lowered
 
 
 def compile_lowered(

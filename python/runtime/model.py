@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kpad.errors import Error
 from kpad.program import TensorSpec
@@ -14,6 +14,9 @@ from kpad.runtime.feeds import FeedChecker, names_text, shape_text
 from kpad.runtime.session import Session
 from kpad.targets import host_architecture, host_cpu_features
 from kpad.weights import Array
+
+if TYPE_CHECKING:
+    from kpad.explain import Explanation
 
 
 class Model:
@@ -57,6 +60,12 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the artifact that `kpad.load` reads. On failure an existing file is kept."""
         self._artifact.save(Path(path))
+
+    def explain(self) -> "Explanation":
+        """How the model is padded, fused and laid out in memory. Loads the compiler."""
+        from kpad.explain import explain
+
+        return explain(self._artifact, self._name)
 
     def __repr__(self) -> str:
         inputs, outputs = (

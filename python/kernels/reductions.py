@@ -1,0 +1,186 @@
+"""Reductions inside a kernel: down the lanes, or across them where memory runs that way."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from iree.compiler import ir
+from iree.compiler.dialects import vector
+
+from kpad.ir.indexing import replaced
+from kpad.ir.ops import element_type
+from kpad.ir.shapes import DYNAMIC
+from kpad.ir.structured import Position, Structured
+from kpad.kernels.builder import SCALAR, Builder, Lanes, Values
+from kpad.kernels.functions import exp_of_nonpositive
+from kpad.kernels.scalars import evaluate_body
+from kpad.symbolic import Dim, delinearize, product, substitute
+
+if TYPE_CHECKING:
+    from kpad.kernels.evaluator import Evaluator
+
+_IDENTITIES = {
+    "arith.addf": -0.0,
+    "arith.mulf": 1.0,
+    "arith.maximumf": -math.inf,
+    "arith.minimumf": math.inf,
+    "arith.addi": 0,
+    "arith.ori": 0,
+}
+_MAX_UNROLLED = 27
+_ACCUMULATORS = 4  # registers summed side by side, to hide the latency of an addition
+
+
+def reduce(evaluator: "Evaluator", op: Structured, position: Position, lanes: Lanes) -> ir.Value:
+    b = evaluator.b
+    sizes = [evaluator.shapes.of_loops(op)[loop] for loop in op.reductions]
+    inner = _contiguous_loops(evaluator, op, position, sizes)
+    if not b.varying(*position):
+        if inner:
+            return _across(evaluator, op, position, sizes, inner)
+        return _down(evaluator, op, position, sizes, SCALAR)
+    if not inner or not evaluator.gathers(op.op.result, position, lanes):
+        return _down(evaluator, op, position, sizes, lanes)
+    return _lane_by_lane(evaluator, op.op.result, position, lanes)
+
+
+def softmax(evaluator: "Evaluator", op: ir.Operation, position: Position, lanes: Lanes) -> ir.Value:
+    b, source, axis = evaluator.b, op.operands[0], op.attributes["dimension"].value
+    size, row = evaluator.shapes.of(source)[axis], replaced(position, axis, 0)
+
+    def logit(index: Dim, active: Lanes) -> ir.Value:
+        return evaluator.element(source, replaced(row, axis, index), active)
+
+    def largest() -> ir.Value:
+        def step(start: Dim, active: Lanes, carried: Values) -> Values:
+            x = masked(b, logit(start + active.index, active), active, -math.inf)
+            return [b.at_least(carried[0], x)]
+
+        lowest = b.constant(-math.inf, b.f32, evaluator.width)
+        return b.largest_lane(b.fold_vectors(size, evaluator.width, [lowest], step)[0])
+
+    def weight(index: Dim, active: Lanes) -> ir.Value:
+        top = b.remember((op, "largest", row), largest, row)
+        return exp_of_nonpositive(b, b.subtract(logit(index, active), top))
+
+    def scale() -> ir.Value:
+        return b.divide(
+            1.0, _combine(b, "arith.addf", b.f32, [], size, evaluator.width, _last(weight))
+        )
+
+    if b.varying(*row):  # the lanes span rows, as under a reshape
+        return _lane_by_lane(evaluator, op.result, position, lanes)
+    return b.multiply(weight(position[axis], lanes), b.remember((op, "scale", row), scale, row))
+
+
+def masked(b: Builder, x: ir.Value, lanes: Lanes, filler: float) -> ir.Value:
+    return b.splat(x, lanes.width) if lanes.mask is None else b.select(lanes.mask, x, filler)
+
+
+Term = Callable[[Sequence[Dim], Dim, Lanes], ir.Value]
+
+
+def _last(term: Callable[[Dim, Lanes], ir.Value]) -> Term:
+    return lambda outer, index, lanes: term(index, lanes)
+
+
+def _lane_by_lane(
+    evaluator: "Evaluator", value: ir.Value, position: Position, lanes: Lanes
+) -> ir.Value:
+    b = evaluator.b
+
+    def one_lane(lane: Dim, carried: Values) -> Values:
+        at = tuple(substitute(index, {lanes.name: lane}) for index in position)
+        element = evaluator.element(value, at, SCALAR)
+        return [vector.insert(element, carried[0], [b.index(lane)], [DYNAMIC])]
+
+    return b.fold(lanes.count, [b.constant(0, element_type(value), lanes.width)], one_lane)[0]
+
+
+def _contiguous_loops(
+    evaluator: "Evaluator", op: Structured, position: Position, sizes: list[Dim]
+) -> int:
+    """How many of the last reduced loops can be walked as one run of vectors."""
+    b = evaluator.b
+    if op.combiner is None or op.combiner[0].name not in _IDENTITIES:
+        return 0
+    lanes = b.lanes(evaluator.width)
+    fixed = tuple(
+        substitute(index, dict.fromkeys(b.varying(index), b.probe())) for index in position
+    )
+    for count in range(len(sizes), 0, -1):
+        run = product(sizes[-count:])
+        if isinstance(run, int) and run < lanes.width // 2:
+            break
+        inner = delinearize(b.probe() * lanes.width + lanes.index, sizes[-count:])
+        loops = op.loops_at(fixed, [*(b.probe(size) for size in sizes[:-count]), *inner])
+        reads = enumerate(op.inputs)
+        if not any(evaluator.gathers(v, op.position_in(n, loops), lanes) for n, v in reads):
+            return count
+    return 0
+
+
+def _across(
+    evaluator: "Evaluator", op: Structured, position: Position, sizes: list[Dim], inner: int
+) -> ir.Value:
+    b = evaluator.b
+    assert op.combiner is not None
+    combine, addend = op.combiner
+
+    def term(outer: Sequence[Dim], index: Dim, lanes: Lanes) -> ir.Value:
+        loops = op.loops_at(position, [*outer, *delinearize(index, sizes[-inner:])])
+        return evaluate_body(evaluator, op, loops, lanes, None, addend)
+
+    run, kind = product(sizes[-inner:]), element_type(op.init)
+    total = _combine(b, combine.name, kind, sizes[:-inner], run, evaluator.width, term)
+    return b.apply(combine.name, evaluator.element(op.init, position, SCALAR), total)
+
+
+def _combine(
+    b: Builder, name: str, kind: ir.Type, outer: list[Dim], run: Dim, width: int, term: Term
+) -> ir.Value:
+    if not isinstance(run, int) or run >= 2 * _ACCUMULATORS * width:
+        width *= _ACCUMULATORS
+
+    def walk(indices: Sequence[Dim], carried: Values) -> Values:
+        def step(start: Dim, lanes: Lanes, sums: Values) -> Values:
+            x = masked(b, term(indices, start + lanes.index, lanes), lanes, _IDENTITIES[name])
+            return [b.apply(name, sums[0], x)]
+
+        return b.fold_vectors(run, width, carried, step)
+
+    [total] = _nest(b, outer, [b.constant(_IDENTITIES[name], kind, width)], walk)
+    return b.across_lanes(name, total)
+
+
+def _down(
+    evaluator: "Evaluator", op: Structured, position: Position, sizes: list[Dim], lanes: Lanes
+) -> ir.Value:
+    b = evaluator.b
+
+    def step(reduced: Sequence[Dim], carried: Values) -> Values:
+        value = evaluate_body(evaluator, op, op.loops_at(position, reduced), lanes, carried[0])
+        return [b.splat(value, lanes.width)]
+
+    total = [b.splat(evaluator.element(op.init, position, lanes), lanes.width)]
+    static = [size for size in sizes if isinstance(size, int)]
+    if len(static) < len(sizes) or math.prod(static) > _MAX_UNROLLED:
+        return _nest(b, sizes, total, step)[0]
+    for reduced in itertools.product(*map(range, static)):
+        total = step(reduced, total)
+    return total[0]
+
+
+def _nest(
+    b: Builder,
+    sizes: Sequence[Dim],
+    values: Values,
+    body: Callable[[Sequence[Dim], Values], Values],
+) -> Values:
+    def level(indices: tuple[Dim, ...], carried: Values) -> Values:
+        if len(indices) == len(sizes):
+            return body(indices, carried)
+        return b.fold(sizes[len(indices)], carried, lambda i, inner: level((*indices, i), inner))
+
+    return level((), values)

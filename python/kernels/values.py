@@ -1,0 +1,144 @@
+"""Arithmetic on scalars and vectors alike. A scalar beside a vector is broadcast."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
+
+from kpad.ir.ops import element_type
+
+Operand: TypeAlias = ir.Value | float
+
+
+def is_vector(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.VectorType)
+
+
+def width_of(*values: Operand) -> int:
+    vectors = (v for v in values if isinstance(v, ir.Value) and is_vector(v))
+    return next((int(v.type.shape[0]) for v in vectors), 1)
+
+
+def type_of(element: ir.Type, width: int) -> ir.Type:
+    return element if width == 1 else ir.VectorType.get([width], element)
+
+
+class Arithmetic:
+    def __init__(self, entry: ir.Block) -> None:
+        self.index_type, self.f32 = ir.IndexType.get(), ir.F32Type.get()
+        self.bool_type, self.i8, self.i16, self.i32 = map(
+            ir.IntegerType.get_signless, (1, 8, 16, 32)
+        )
+        self._entry = entry
+        self._constants: dict[ir.Attribute, ir.Value] = {}
+
+    def at_entry(self) -> ir.InsertionPoint:
+        return ir.InsertionPoint.at_block_begin(self._entry)
+
+    def literal(self, attribute: ir.Attribute) -> ir.Value:
+        if attribute not in self._constants:
+            self._constants[attribute] = ir.Operation.create(
+                "arith.constant", [attribute.type], [], {"value": attribute}, ip=self.at_entry()
+            ).result
+        return self._constants[attribute]
+
+    def constant(self, number: float, element: ir.Type, width: int = 1) -> ir.Value:
+        scalar = _attribute(number, element)
+        if width == 1:
+            return self.literal(scalar)
+        return self.literal(ir.DenseElementsAttr.get_splat(type_of(element, width), scalar))
+
+    def steps(self, width: int, stride: int, element: ir.Type) -> ir.Value:
+        """[0, stride, 2 * stride, ...]"""
+        numbers = [_attribute(lane * stride, element) for lane in range(width)]
+        return self.literal(ir.DenseElementsAttr.get(numbers, type=type_of(element, width)))
+
+    def splat(self, value: ir.Value, width: int) -> ir.Value:
+        if width == 1 or is_vector(value):
+            return value
+        return vector.broadcast(type_of(value.type, width), value)
+
+    def apply(
+        self,
+        name: str,
+        *operands: Operand,
+        result: ir.Type | None = None,
+        attributes: Mapping[str, ir.Attribute] | None = None,
+    ) -> ir.Value:
+        """Numbers, and by default the result, take the element type of the last value."""
+        width = width_of(*operands)
+        element = next(element_type(v) for v in reversed(operands) if isinstance(v, ir.Value))
+        values = [
+            self.splat(v, width) if isinstance(v, ir.Value) else self.constant(v, element, width)
+            for v in operands
+        ]
+        kind = type_of(result or element, width)
+        return ir.Operation.create(name, [kind], values, dict(attributes or {})).result
+
+    def add(self, a: Operand, b: Operand) -> ir.Value:
+        return self.apply("arith.addf", a, b)
+
+    def subtract(self, a: Operand, b: Operand) -> ir.Value:
+        return self.apply("arith.subf", a, b)
+
+    def multiply(self, a: Operand, b: Operand) -> ir.Value:
+        return self.apply("arith.mulf", a, b)
+
+    def divide(self, a: Operand, b: Operand) -> ir.Value:
+        return self.apply("arith.divf", a, b)
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> ir.Value:
+        return self.apply("vector.fma" if width_of(a, b, c) > 1 else "math.fma", a, b, c)
+
+    def select(self, condition: ir.Value, a: Operand, b: Operand) -> ir.Value:
+        return self.apply("arith.select", condition, a, b)
+
+    def compare(self, predicate: arith.CmpFPredicate, a: Operand, b: Operand) -> ir.Value:
+        return self._compare("arith.cmpf", predicate, a, b)
+
+    def compare_integers(self, predicate: arith.CmpIPredicate, a: Operand, b: Operand) -> ir.Value:
+        return self._compare("arith.cmpi", predicate, a, b)
+
+    def at_least(self, x: ir.Value, bound: Operand) -> ir.Value:
+        """One instruction. A NaN in `x` stays, and one in `bound` is ignored."""
+        return self.select(self.compare(arith.CmpFPredicate.OGT, bound, x), bound, x)
+
+    def at_most(self, x: ir.Value, bound: Operand) -> ir.Value:
+        return self.select(self.compare(arith.CmpFPredicate.OLT, bound, x), bound, x)
+
+    def convert(self, name: str, x: ir.Value, element: ir.Type) -> ir.Value:
+        return self.apply(name, x, result=element)
+
+    def reinterpret(self, x: ir.Value, element: ir.Type) -> ir.Value:
+        """The same bits, as a vector of as many elements as they make."""
+        width = width_of(x) * element_type(x).width // element.width
+        return vector.bitcast(ir.VectorType.get([width], element), x)
+
+    def shuffle(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+        return vector.shuffle(a, b, list(lanes))
+
+    def across_lanes(self, name: str, x: ir.Value) -> ir.Value:
+        """Combines the lanes pairwise with a binary op."""
+        return self._fold_lanes(lambda a, b: self.apply(name, a, b), x)
+
+    def largest_lane(self, x: ir.Value) -> ir.Value:
+        """No lane may be NaN."""
+        return self._fold_lanes(self.at_least, x)
+
+    def _fold_lanes(
+        self, combine: Callable[[ir.Value, ir.Value], ir.Value], x: ir.Value
+    ) -> ir.Value:
+        while (width := width_of(x)) > 2:
+            x = combine(*(self.shuffle(x, x, range(n, n + width // 2)) for n in (0, width // 2)))
+        return combine(*(vector.extract(x, [], [n]) for n in (0, 1))) if width > 1 else x
+
+    def _compare(self, name: str, predicate: int, a: Operand, b: Operand) -> ir.Value:
+        number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(predicate))
+        return self.apply(name, a, b, result=self.bool_type, attributes={"predicate": number})
+
+
+def _attribute(number: float, element: ir.Type) -> ir.Attribute:
+    if isinstance(element, ir.FloatType):
+        return ir.FloatAttr.get(element, float(number))
+    return ir.IntegerAttr.get(element, int(number))

@@ -1,0 +1,75 @@
+"""Compiles small models and compares them with ONNX Runtime."""
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import kpad
+from kpad.pipelines.compiler import read_and_lower
+from kpad.targets import find_target
+
+
+def run_onnxruntime(model, feeds):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def seeded_feeds(model, sizes=None, seed=0):
+    """Values for the inputs without a default. A dynamic dim is 5 unless `sizes` names it."""
+    random = np.random.default_rng(seed)
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    feeds = {}
+    for value in model.graph.input:
+        kind = value.type.tensor_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+        shape = [
+            dim.dim_value if dim.HasField("dim_value") else (sizes or {}).get(dim.dim_param, 5)
+            for dim in kind.shape.dim
+        ]
+        if value.name not in defaults:
+            whole = dtype.kind in "iub"
+            numbers = random.integers(0, 2, shape) if whole else random.standard_normal(shape)
+            feeds[value.name] = np.asarray(numbers).astype(dtype)
+    return feeds
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """Floats may differ by `tolerance` times the largest finite value that is expected."""
+    assert len(actual) == len(expected)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if theirs.dtype.kind in "iub":
+            np.testing.assert_array_equal(ours, theirs)
+        else:
+            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+            largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * largest)
+
+
+def assert_matches_onnxruntime(model, feeds=None, *, padding="auto", target="cpu", tolerance=1e-4):
+    """Returns the compiled model."""
+    feeds = seeded_feeds(model) if feeds is None else feeds
+    compiled = kpad.compile(model, target, padding=padding)
+    assert_close(compiled.run(None, feeds), run_onnxruntime(model, feeds), tolerance)
+    return compiled
+
+
+def count_dispatches(model):
+    """Kernels, copies and fills in IREE's own schedule for the model."""
+    from kpad.ir.tools import run_iree_compile
+    from kpad.passes.base import Compilation
+    from kpad.pipelines.named import encoding_passes, generation_passes
+
+    lowered = read_and_lower(model)
+    module, compilation = lowered.module.operation, Compilation(lowered.weights)
+    with module.context, module.location:
+        for step in [*encoding_passes("cpu"), *generation_passes()]:
+            step.run(module, compilation)
+    text = run_iree_compile(
+        str(module), [*find_target("cpu").flags, "--compile-to=stream"]
+    ).decode()
+    entry = text[text.index("util.func public") :]
+    return sum(entry.count(f"stream.cmd.{kind} ") for kind in ("dispatch", "copy", "fill"))
