@@ -1,0 +1,13 @@
+"""Text from LLaMA-family checkpoints: `load(model).generate(prompt)`."""
+
+from kpad.errors import Error
+
+try:
+    from kpad.llm.generation import Generation
+    from kpad.llm.model import LanguageModel, load
+except ModuleNotFoundError as missing:
+    if missing.name not in ("jinja2", "safetensors", "tokenizers"):
+        raise
+    raise Error(f"language models need {missing.name}: pip install 'kpad[llm]'") from None
+
+__all__ = ["Generation", "LanguageModel", "load"]

@@ -1,0 +1,45 @@
+"""Takes a checkpoint's graph through the compiler."""
+
+from iree.compiler import ir
+
+from kpad.api import Progress
+from kpad.fusions import optimize
+from kpad.ir.context import new_context
+from kpad.ir.ops import find_ops
+from kpad.llm.checkpoint import Tensors
+from kpad.llm.config import Config
+from kpad.llm.graph import build_graph
+from kpad.lowering import Lowered, lower
+from kpad.pipelines.compiler import compile_lowered
+from kpad.program import Program
+from kpad.targets import find_target
+
+
+def compile_checkpoint(
+    config: Config, tensors: Tensors, precision: str, progress: Progress
+) -> Program:
+    lowered = lower_checkpoint(config, tensors, progress)
+    return compile_lowered(lowered, find_target("cpu"), progress=progress)
+
+
+def lower_checkpoint(config: Config, tensors: Tensors, progress: Progress) -> Lowered:
+    progress("building the graph")
+    model = build_graph(config, tensors)
+    optimize(model)
+    progress("lowering to MLIR")
+    lowered = lower(model, new_context())
+    _return_in_place(lowered, config.layers)
+    return lowered
+
+
+def _return_in_place(lowered: Lowered, count: int) -> None:
+    """Makes each of the last `count` arguments the storage of the matching result."""
+    [function] = find_ops(lowered.module.operation, "func.func")
+    inputs, outputs = len(lowered.signature.inputs), len(lowered.signature.outputs)
+    with function.context:
+        results = (
+            ir.IntegerAttr.get(ir.IndexType.get(), n) for n in range(outputs - count, outputs)
+        )
+        stored = [ir.DictAttr.get({"iree.abi.output": result}) for result in results]
+        plain = [ir.DictAttr.get({})] * (inputs - count)
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get([*plain, *stored])
