@@ -1,5 +1,6 @@
 """kpad: a compiler for neural networks."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kpad.errors import Error
@@ -17,6 +18,8 @@ def __getattr__(name: str) -> Any:
         from kpad import api
 
         return getattr(api, name)
+    if name in ("backend", "llm", "pipelines"):
+        return importlib.import_module(f"kpad.{name}")
     raise AttributeError(f"module 'kpad' has no attribute {name!r}")
 
 

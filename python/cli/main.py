@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from kpad.cli import generate
 from kpad.errors import Error
 
 
@@ -60,16 +61,25 @@ def _parser() -> argparse.ArgumentParser:
     bench = command("bench", "check and time a model against other engines", source)
     optimize = command("optimize", "write the fused graph as ONNX", "an ONNX model")
     demo = command("demo", "compile, check and time a LLaMA-style block")
+    explain = command(
+        "explain",
+        "show how a model is padded, fused and laid out in memory",
+        f"a .kpad artifact, {source}",
+    )
+    generate.add_arguments(command("generate", "generate text with a LLaMA-family checkpoint"))
 
     compile_.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="default: MODEL's name with .kpad, here"
     )
-    compile_.add_argument(
-        "--target",
-        default="cpu",
-        help="cpu (this machine; the default), cuda, rocm, vulkan, "
-        "x86_64+avx2, x86_64+avx512 or aarch64+neon",
-    )
+    for subparser in (compile_, explain):
+        subparser.add_argument(
+            "--target",
+            default="cpu",
+            help="cpu (this machine; the default), cuda, rocm, vulkan, "
+            "x86_64+avx2, x86_64+avx512 or aarch64+neon",
+        )
+    explain.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="write it as one web page")
     optimize.add_argument("-o", "--output", type=Path, metavar="FILE", required=True)
     run.add_argument(
         "--input",
@@ -83,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for subparser, purpose in [
         (compile_, "fix an input's shape; other dims stay dynamic"),
+        (explain, "fix an input's shape; other dims stay dynamic"),
         (run, "the shape of a seeded input"),
         (bench, "the shape of a seeded input; kpad's dims stay dynamic"),
     ]:

@@ -5,9 +5,11 @@ from pathlib import Path
 from iree.compiler import ir
 
 from kpad.errors import Error
-from kpad.ir.locations import describe, error_at
+from kpad.ir.locations import error_at
+from kpad.ir.ops import body_of
+from kpad.ir.parsing import parse_module
 from kpad.lowering.graph import Lowered
-from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults, nested_ops
+from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults
 from kpad.lowering.signature import ENTRY
 from kpad.program import Signature, TensorSpec
 from kpad.weights import Weights
@@ -23,21 +25,26 @@ _DTYPES = {
 
 
 def read_mlir(path: Path, context: ir.Context) -> Lowered:
-    with context:
-        module = _parse(Path(path))
-        function = _entry(module, path)
+    return lower_mlir(parse_module(_read_text(path), str(path), context), str(path))
+
+
+def lower_mlir(module: ir.Module | ir.Operation, name: str) -> Lowered:
+    """Finds the entry function of a parsed module, and adds the checks that IREE leaves out."""
+    root = module.operation
+    with root.context:
+        function = _entry(root, name)
         kind = ir.TypeAttr(function.attributes["function_type"]).value
         signature = Signature(
             _name(function),
             tuple(_spec(function, f"arg{i}", each) for i, each in enumerate(kind.inputs)),
             tuple(_spec(function, f"result{i}", each) for i, each in enumerate(kind.results)),
         )
-        add_shape_checks(module)
-        avoid_iree_faults(module)
+        add_shape_checks(root)
+        avoid_iree_faults(root)
     return Lowered(module, signature, Weights())
 
 
-def _parse(path: Path) -> ir.Module:
+def _read_text(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -46,33 +53,17 @@ def _parse(path: Path) -> ir.Module:
         raise Error(f"{path}: not MLIR text: it is not UTF-8") from error
     if not text.strip():
         raise Error(f"{path}: the file is empty")
-    try:
-        module = ir.Module.parse(text)
-    except ir.MLIRError as error:
-        lines = [
-            f"{describe(_in_file(path, found.location))}: error: {found.message}"
-            for found in error.error_diagnostics
-        ]
-        raise Error("\n".join(lines) or f"{path}: not valid MLIR") from error
-    for op in nested_ops(module.operation):  # Module.parse takes no file name
-        op.location = _in_file(path, op.location)
-    return module
-
-
-def _in_file(path: Path, location: ir.Location) -> ir.Location:
-    if isinstance(location, ir.FileLineColLoc) and location.filename == "-":
-        return ir.Location.file(str(path), location.start_line, location.start_col)
-    return location
+    return text
 
 
 def _name(function: ir.Operation) -> str:
     return str(function.attributes["sym_name"].value)
 
 
-def _entry(module: ir.Module, path: Path) -> ir.Operation:
+def _entry(module: ir.Operation, name: str) -> ir.Operation:
     public = [
         op.operation
-        for op in module.body.operations
+        for op in body_of(module)
         if op.operation.name in ("func.func", "util.func")
         and op.regions[0].blocks
         and (
@@ -83,7 +74,7 @@ def _entry(module: ir.Module, path: Path) -> ir.Operation:
     chosen = [function for function in public if _name(function) == ENTRY] or public
     if len(chosen) != 1:
         found = ", ".join(f"@{_name(function)}" for function in public) or "none"
-        raise Error(f"{path}: expected one public function, or one named @{ENTRY}; found {found}")
+        raise Error(f"{name}: expected one public function, or one named @{ENTRY}; found {found}")
     return chosen[0]
 
 

@@ -6,6 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import cf, linalg
 
 from kpad.ir.locations import describe
+from kpad.ir.ops import body_of, find_ops
 from kpad.ir.shapes import Shapes
 from kpad.lowering import doubles, formulas
 from kpad.lowering.scalars import F64, INDEX, Scalar
@@ -24,25 +25,14 @@ _F64_FUNCTIONS: dict[str, Callable[..., Scalar]] = {
 Condition = tuple[Dim, Dim, bool, str]
 
 
-def nested_ops(root: ir.Operation) -> list[ir.Operation]:
-    found: list[ir.Operation] = []
-
-    def visit(op: ir.Operation) -> ir.WalkResult:
-        found.append(op)
-        return ir.WalkResult.ADVANCE
-
-    root.walk(visit)
-    return found
-
-
-def add_shape_checks(module: ir.Module) -> None:
+def add_shape_checks(module: ir.Operation) -> None:
     """Asserts what ops only assume about dynamic sizes: IREE would read out of bounds."""
-    for function in module.body.operations:
+    for function in body_of(module):
         if not function.regions or not function.regions[0].blocks:
             continue
         entry = function.regions[0].blocks[0]
         top, shapes, done = entry.operations[0], Shapes(), set()
-        for op in nested_ops(function.operation):
+        for op in find_ops(function.operation):
             for a, b, may_be_less, cause in list(_conditions(op, shapes)):
                 names = symbols_of(a, b)
                 holds = is_at_most(a, b) if may_be_less else a == b
@@ -120,9 +110,9 @@ def _highest(index: ir.AffineExpr, last: dict[int, Dim]) -> Dim | None:
     return a + b if isinstance(index, ir.AffineAddExpr) else a * b
 
 
-def avoid_iree_faults(module: ir.Module) -> None:
+def avoid_iree_faults(module: ir.Operation) -> None:
     """IREE crashes on loops that never run, and cannot link f64 math."""
-    for op in nested_ops(module.operation):
+    for op in reversed(find_ops(module)):
         if op.name in _F64_FUNCTIONS and isinstance(op.result.type, ir.F64Type):
             with op.location, ir.InsertionPoint(op):
                 result = _F64_FUNCTIONS[op.name](*(Scalar(x, F64) for x in op.operands))

@@ -11,4 +11,5 @@ from kpad.lowering.ops import (  # noqa: F401
     quantization,
     reductions,
     resize,
+    state,
 )
