@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -104,7 +103,7 @@ class LanguageModel:
 
         `prompt` and `chat` are as for `encode`.
         """
-        if not isinstance(max_tokens, Integral) or int(max_tokens) < 1:
+        if not isinstance(max_tokens, int | np.integer) or max_tokens < 1:
             raise Error(f"max_tokens is {max_tokens!r}; it must be a positive whole number")
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, Sequence) or not all(isinstance(s, str) and s for s in stops):
@@ -145,7 +144,7 @@ class LanguageModel:
         elif isinstance(prompt, str):
             tokens = self._tokenizer.encode(prompt, add_special_tokens=True)
         elif not isinstance(tokens, list | tuple | range) or not all(
-            isinstance(token, Integral) for token in tokens
+            isinstance(token, int | np.integer) for token in tokens
         ):
             raise Error("a prompt is a text, a list of messages with roles, or a list of token ids")
         for token in tokens:

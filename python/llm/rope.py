@@ -34,7 +34,7 @@ def rope_frequencies(config: Settings, head_size: int) -> Array:
 
 
 def rotation_table(frequencies: Array, positions: int) -> Array:
-    """[position, 2, feature]: the factors of a feature itself, and of its partner half a head away."""
+    """[position, 2, feature]: the factors of a feature, and of its partner half a head away."""
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)
     cos, sin = np.cos(angles), np.sin(angles)
     return np.concatenate([cos, cos, -sin, sin], axis=1).reshape(positions, 2, -1)

@@ -1,21 +1,22 @@
 """Picks the next token from its logits."""
 
 import math
-from numbers import Integral, Real
 
 import numpy as np
 
 from kpad.errors import Error
 from kpad.weights import Array
 
+_NUMBER = (int, float, np.integer, np.floating)
+
 
 class Sampler:
     def __init__(self, temperature: float, top_p: float, seed: int | None) -> None:
-        if not isinstance(temperature, Real) or not 0 <= float(temperature) < math.inf:
+        if not isinstance(temperature, _NUMBER) or not 0 <= temperature < math.inf:
             raise Error(f"temperature is {temperature!r}; it must be 0 (greedy) or more")
-        if not isinstance(top_p, Real) or not 0 < float(top_p) <= 1:
+        if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
             raise Error(f"top_p is {top_p!r}; it must be above 0 and at most 1")
-        if seed is not None and (not isinstance(seed, Integral) or int(seed) < 0):
+        if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
             raise Error(f"seed is {seed!r}; it must be a whole number, 0 or more")
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._random = np.random.default_rng(seed)
