@@ -58,6 +58,15 @@ class Layout:
             array = strips.transpose(self.panel_dim, *order)[0]
         return np.ascontiguousarray(array)
 
+    def unpack(self, storage: Array, shape: Sequence[int]) -> Array:
+        """The elements of a tensor of this shape, without the padding."""
+        if self.panel:
+            others = self._other_dims(len(shape))
+            columns_last = np.moveaxis(storage, len(others), -2)
+            columns_last = columns_last.reshape(*columns_last.shape[:-2], -1)
+            storage = columns_last.transpose(np.argsort([*others, *self.k_dims, self.panel_dim]))
+        return np.ascontiguousarray(storage[tuple(map(slice, shape))])
+
     def _lengthened(self, shape: Sequence[Dim], extra: int) -> list[Dim]:
         return [size + extra * (axis in self.k_dims[-1:]) for axis, size in enumerate(shape)]
 

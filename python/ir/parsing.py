@@ -23,6 +23,7 @@ def parse_module(text: str, name: str, context: ir.Context) -> ir.Module:
 
 
 def _in_file(name: str, location: ir.Location) -> ir.Location:
+    location = ir.Location.from_attr(location.attr)  # a diagnostic's comes as the base class
     if isinstance(location, ir.FileLineColLoc) and location.filename == "-":
         return ir.Location.file(name, location.start_line, location.start_col)
     return location

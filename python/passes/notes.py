@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from iree.compiler import ir
 
-_NOTES, _FUSIONS = "kpad.notes", "kpad.fusions"
+_NOTES, _BLOCKER, _FUSIONS = "kpad.notes", "kpad.blocker", "kpad.fusions"
 
 
 def notes_of(contraction: ir.Operation) -> list[str]:
@@ -23,6 +23,15 @@ def set_note(contraction: ir.Operation, operand: int, note: str) -> None:
         erase_notes(contraction)
 
 
+def blocker_of(set_op: ir.Operation) -> str:
+    """What keeps an encoding from its producer, if a pass has said."""
+    return str(set_op.attributes[_BLOCKER].value) if _BLOCKER in set_op.attributes else ""
+
+
+def set_blocker(set_op: ir.Operation, reason: str) -> None:
+    set_op.attributes[_BLOCKER] = ir.StringAttr.get(reason)
+
+
 def record_fusions(module: ir.Operation, fired: Mapping[str, int]) -> None:
     with module.context:
         i64 = ir.IntegerType.get_signless(64)
@@ -37,6 +46,6 @@ def recorded_fusions(module: ir.Operation) -> dict[str, int]:
 
 
 def erase_notes(op: ir.Operation) -> None:
-    for name in (_NOTES, _FUSIONS):
+    for name in (_NOTES, _BLOCKER, _FUSIONS):
         if name in op.attributes:
             del op.attributes[name]

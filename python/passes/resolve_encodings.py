@@ -1,22 +1,21 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from kpad.encodings import Layout, SetEncodingOp, encoding_of
+from kpad.encodings import Encoding, Layout, ResolvedMatmulK
 from kpad.ir.constants import constant_loader
-from kpad.ir.contraction import as_contraction, roles_of
+from kpad.ir.contraction import roles_of
 from kpad.ir.kernel_tag import tag_of
-from kpad.ir.ops import element_bytes, element_type
+from kpad.ir.locations import error_at
 from kpad.ir.regions import enclosing_region
 from kpad.ir.shapes import Shapes
-from kpad.ir.structured import Structured, loop_symbol
+from kpad.ir.structured import loop_symbol
 from kpad.passes.base import Compilation, Padding, Pass
-from kpad.passes.encoded_values import drop, readers_of, reencode
-from kpad.targets import Target, find_target
-
-_FORCED_K_TILE = 16
-
-Reader = tuple[Structured, int]
+from kpad.passes.encoded_values import Extent, find_extents
+from kpad.passes.notes import notes_of, set_note
+from kpad.passes.padding_cost import choose_padding
+from kpad.targets import find_target
+from kpad.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -29,60 +28,57 @@ class ResolveEncodings(Pass):
     padding: Padding = "auto"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        target = find_target(self.target)
+        find_target(self.target)  # a wrong name is an error even if nothing is encoded
+        extents = [extent for extent in find_extents(module) if not extent.encoding.is_resolved]
         # All are chosen first: whether one operand gets zeros depends on the other being encoded.
-        resolved = []
-        for set_op in SetEncodingOp.all_in(module):
-            if not set_op.encoding.is_resolved:
-                is_constant = constant_loader(set_op.source, compilation.weights) is not None
-                layout = self._choose(set_op, is_constant, target)
-                resolved.append((set_op, set_op.encoding.with_layout(layout)))
-        for set_op, encoding in resolved:
+        encodings = [self._resolve(extent, compilation.weights) for extent in extents]
+        for extent, encoding in zip(extents, encodings, strict=True):
             if encoding.layout.is_plain:
-                drop(set_op)
+                extent.drop()
             else:
-                reencode(set_op.result, encoding)
+                extent.reencode(encoding)
 
-    def _choose(self, set_op: SetEncodingOp, is_constant: bool, target: Target) -> Layout:
-        k_dims, tensor = set_op.encoding.reduction_dims, set_op.source.type
-        readers = [
-            (contraction, number)
-            for op, number in readers_of(set_op.result)
-            if (contraction := as_contraction(op)) and number < 2
-        ]
-        if not readers or not k_dims or tensor.is_dynamic_dim(k_dims[-1]) or 0 in tensor.shape:
-            return Layout(k_dims)
-        zeros = self._zeros(tensor.shape[k_dims[-1]], readers, target)
-        if is_constant and (panel := _panel(*readers[0])):
-            return Layout(k_dims, zeros, panel=panel[0], panel_dim=panel[1])
-        return Layout(k_dims, zeros, self._gap(tensor, k_dims[-1], zeros, readers, target))
-
-    def _zeros(self, depth: int, readers: list[Reader], target: Target) -> int:
-        """Up to the hardware's k tile, if some reader's other operand can have zeros too."""
-        for contraction, _ in readers:
-            if self.padding != "never" and all(encoding_of(v.type) for v in contraction.inputs):
-                narrowest = min(element_bytes(element_type(v)) for v in contraction.inputs)
-                least = _FORCED_K_TILE if self.padding == "always" else 1
-                return -depth % max(target.k_tile_bytes // narrowest, least)
-        return 0
-
-    def _gap(
-        self, tensor: ir.Type, k: int, zeros: int, readers: list[Reader], target: Target
-    ) -> int:
-        """One cache line, if the rows that a tile reads together would share cache sets."""
-        before, after = tensor.shape[:k], tensor.shape[k + 1 :]
-        if self.padding == "never" or any(n != 1 for n in after) or all(n == 1 for n in before):
-            return 0
-        size = element_bytes(tensor.element_type)
-        conflicts = (tensor.shape[k] + zeros) * size % target.conflict_stride == 0
-        if target.vectors and not any(tag_of(enclosing_region(c.op)) for c, _ in readers):
-            conflicts = False  # measured only for kpad's own CPU kernels
-        return target.cache_line // size if conflicts or self.padding == "always" else 0
+    def _resolve(self, extent: Extent, weights: Weights) -> Encoding:
+        choice = choose_padding(extent, find_target(self.target), self.padding)
+        layout = Layout(extent.encoding.reduction_dims, choice.zeros, choice.gap)
+        reason = choice.reason
+        if panel := _panel(extent, weights):
+            layout = replace(layout, gap=0, panel=panel[0], panel_dim=panel[1])
+            reason = "the kernel loads its vectors from panels"
+        k_dims, tensor = layout.k_dims, extent.values[0].type
+        if not k_dims or tensor.is_dynamic_dim(k_dims[-1]):  # no encoding can pad these
+            encoding: Encoding = ResolvedMatmulK(layout)
+        else:
+            encoding = extent.encoding.with_layout(layout)
+        if encoding.layout != layout:
+            reason = f"#{extent.encoding.name} chose the layout"
+            _check_custom_layout(extent, encoding.layout, layout)
+        for contraction, number in extent.contractions():
+            earlier = notes_of(contraction.op)[number]  # why it has to be copied
+            set_note(contraction.op, number, "; ".join(filter(None, [earlier, reason])))
+        return encoding
 
 
-def _panel(contraction: Structured, number: int) -> tuple[int, int] | None:
-    """(width, dim) if the operand is the one that a matmul kernel loads vectors from."""
+def _panel(extent: Extent, weights: Weights) -> tuple[int, int] | None:
+    """(width, dim) for a constant that a matmul kernel loads vectors from."""
+    readers = extent.contractions()
+    if len(extent.values) != 1 or len(extent.readers) != 1 or not readers or not extent.sets:
+        return None
+    if not constant_loader(extent.sets[0].source, weights) or 0 in extent.values[0].type.shape:
+        return None
+    [(contraction, number)] = readers
     tag, roles = tag_of(enclosing_region(contraction.op)), roles_of(contraction, Shapes())
     if tag is None or tag.name != "matmul" or roles is None or roles.rhs != number:
         return None
     return tag.panel, contraction.maps[number].index(loop_symbol(roles.column))
+
+
+def _check_custom_layout(extent: Extent, chosen: Layout, offered: Layout) -> None:
+    if replace(chosen, zeros=offered.zeros, gap=offered.gap) != offered:
+        problem = "may change only zeros and gap"
+    elif min(chosen.zeros, chosen.gap) < 0:
+        problem = "cannot make a tensor smaller"
+    else:
+        return
+    message = f"#{extent.encoding.name} turned {offered} into {chosen}, but {problem}"
+    raise error_at(extent.readers[0][0] if extent.readers else extent.sets[0].op, message)

@@ -1,1 +1,18 @@
-"""The named pipelines, and the hand-off to IREE."""
+"""Parses a module, runs named or user-written passes on it, and shows it in a notebook."""
+
+from kpad.passes.base import Compilation, Pass
+from kpad.pipelines.module import Module, Step, parse, read
+from kpad.pipelines.pipeline import Pipeline
+from kpad.pipelines.registry import load_plugin, register_pass
+
+__all__ = [
+    "Compilation",
+    "Module",
+    "Pass",
+    "Pipeline",
+    "Step",
+    "load_plugin",
+    "parse",
+    "read",
+    "register_pass",
+]

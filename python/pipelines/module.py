@@ -1,0 +1,212 @@
+"""A module that passes can be run on, one at a time or all at once."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from iree.compiler import ir
+
+from kpad.encodings.verify import verify_and_normalize
+from kpad.errors import Error
+from kpad.ir.constants import constant_loader, create_inline, weight_key
+from kpad.ir.context import new_context
+from kpad.ir.locations import from_mlir_error
+from kpad.ir.ops import find_ops, replace_op
+from kpad.ir.parsing import parse_module
+from kpad.passes.base import Compilation, Pass
+from kpad.pipelines import display
+from kpad.pipelines.pipeline import PassLike, Pipeline, name_of
+from kpad.pipelines.registry import load_installed_plugins
+from kpad.program import Signature
+from kpad.weights import Weights
+
+if TYPE_CHECKING:
+    from kpad.runtime.model import Model
+
+
+class Module:
+    """Never changes: running passes gives a new module, so a notebook's cells can be rerun."""
+
+    def __init__(
+        self,
+        operation: ir.Operation,
+        name: str,
+        compilation: Compilation,
+        signature: Signature | None = None,  # of an ONNX model
+    ) -> None:
+        self.operation = operation
+        self.name = name
+        self.compilation = compilation
+        self.signature = signature
+
+    @property
+    def remarks(self) -> list[str]:
+        return list(self.compilation.remarks)
+
+    def run(self, *passes: PassLike) -> "Module":
+        result = self.copy()
+        for step in Pipeline(*passes):
+            result._apply(step)
+        return result
+
+    def steps(self, *passes: PassLike) -> "Steps":
+        """The module before and after each pass."""
+        return Steps(self.each_step(*passes))
+
+    def each_step(self, *passes: PassLike) -> Iterator["Step"]:
+        before = self
+        for step in Pipeline(*passes):
+            after = before.copy()
+            yield Step(name_of(step), before, after, after._apply(step))
+            before = after
+
+    def verify_numerics(self, *passes: PassLike, dynamic_size: int = 12) -> "Module":
+        """As `run`, but raises an Error that names the first pass to change a result."""
+        from kpad.pipelines.numerics import NumericsChecker
+
+        checker, result = NumericsChecker(self, dynamic_size), self
+        for step in self.each_step(*passes):
+            checker.check(step.name, result := step.after)
+        return result
+
+    def compile(self, *passes: PassLike, threads: int | None = None) -> "Model":
+        """Runs a whole pipeline, by default the CPU's, and hands the result to IREE."""
+        from kpad.pipelines.hand_off import compile_module
+
+        return compile_module(self, Pipeline(*passes or ["cpu"]), threads)
+
+    def copy(self) -> "Module":
+        old = self.compilation
+        weights = old.weights.only(list(old.weights))
+        compilation = Compilation(weights, list(old.remarks), list(old.dispatches))
+        return Module(
+            self.operation.clone(ip=False).operation, self.name, compilation, self.signature
+        )
+
+    def text(self, *, locations: bool = False, generic: bool = False) -> str:
+        """Constants that passes moved out of MLIR input are put back, so that it stands alone."""
+        module = self.operation
+        if self.signature is None and any(self.compilation.weights):
+            module = module.clone(ip=False).operation
+            _inline_weights(module, self.compilation.weights)
+        return str(module.get_asm(enable_debug_info=locations, print_generic_op_form=generic))
+
+    def __str__(self) -> str:
+        return self.text()
+
+    def __repr__(self) -> str:
+        return self._short_text()
+
+    def _repr_html_(self) -> str:
+        return display.listing_html(self._short_text())
+
+    def _short_text(self) -> str:
+        return str(self.operation.get_asm(large_elements_limit=16, use_local_scope=True))
+
+    def _apply(self, step: Pass) -> float:
+        """Runs a pass in place, and returns its time in seconds."""
+        module = self.operation
+        with module.context, module.location:
+            start = time.perf_counter()
+            try:
+                step.run(module, self.compilation)
+                seconds = time.perf_counter() - start
+            except ir.MLIRError as failure:
+                raise from_mlir_error(failure) from None
+            try:
+                _verify(module)
+            except Error as failure:
+                raise Error(f"{failure}\nnote: {name_of(step)} left the IR invalid") from None
+        return seconds
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    name: str
+    before: Module
+    after: Module
+    seconds: float
+
+    @property
+    def remarks(self) -> list[str]:
+        return self.after.remarks[len(self.before.remarks) :]
+
+    def diff(self) -> str:
+        """A unified diff that ignores the renumbering of values; empty if nothing changed."""
+        return "\n".join(display.diff_lines(repr(self.before), repr(self.after)))
+
+    def __repr__(self) -> str:
+        return "\n".join([f"// {self.name}", *self.remarks, self.diff() or "(no change)"])
+
+    def _repr_html_(self) -> str:
+        return display.step_html(self.name, self.diff().splitlines(), self.remarks, is_open=True)
+
+
+class Steps(list[Step]):
+    def named(self, name: str) -> Step:
+        for step in self:
+            if step.name == name:
+                return step
+        raise Error(f"no pass '{name}' ran; these did: {', '.join(step.name for step in self)}")
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self))
+
+    def _repr_html_(self) -> str:
+        return "".join(
+            display.step_html(step.name, step.diff().splitlines(), step.remarks, is_open=False)
+            for step in self
+        )
+
+
+def parse(text: str, name: str = "<string>") -> Module:
+    """A module from MLIR text. `name` stands for the file in locations."""
+    load_installed_plugins()
+    module = parse_module(text, name, new_context()).operation.clone(ip=False).operation
+    with module.context, module.location:
+        _verify(module)
+    return Module(module, name, Compilation())
+
+
+def read(path: str | PathLike[str]) -> Module:
+    """A module from a .mlir file, or from an ONNX model after its graph is fused."""
+    if Path(path).suffix.lower() == ".mlir":
+        return parse(read_text(Path(path)), str(path))
+    from kpad.pipelines.compiler import read_and_lower
+
+    lowered = read_and_lower(Path(path))
+    module = lowered.module.operation.clone(ip=False).operation
+    return Module(module, str(path), Compilation(lowered.weights), lowered.signature)
+
+
+def read_text(path: Path) -> str:
+    try:
+        return decode(path.read_bytes(), str(path))
+    except OSError as failure:
+        raise Error(f"{path}: cannot read it: {failure.strerror}") from None
+
+
+def decode(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Error(f"{name}: not MLIR text: it is not UTF-8") from None
+
+
+def _verify(module: ir.Operation) -> None:
+    verify_and_normalize(module)
+    try:
+        module.verify()
+    except ir.MLIRError as failure:
+        raise from_mlir_error(failure) from None
+
+
+def _inline_weights(module: ir.Operation, weights: Weights) -> None:
+    with module.context:
+        for op in find_ops(module, "flow.tensor.constant"):
+            if weight_key(op.result) and (load := constant_loader(op.result, weights)):
+                with ir.InsertionPoint(op), op.location:
+                    replace_op(op, create_inline(load(), op.result.type))

@@ -1,0 +1,209 @@
+"""Runs a module between passes, to find the first pass that changes what it computes.
+
+Until kernels are generated, a module means what its linalg ops say: the encodings are erased and
+IREE compiles the rest. So a fault is blamed on its own pass, and not on an earlier one.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+
+from kpad.encodings import encoded_type, encoding_of
+from kpad.encodings.ops import PackedOp
+from kpad.errors import Error
+from kpad.ir.constants import constant_loader, derive_constant
+from kpad.ir.locations import error_at
+from kpad.ir.ops import REGION, body_of, erase_dead_ops, find_ops, ops_of, replace_op
+from kpad.ir.regions import dissolve
+from kpad.ir.shapes import Shapes
+from kpad.ir.structured import as_structured, plain_loop
+from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults
+from kpad.passes.encoded_values import find_extents
+from kpad.passes.materialize_encodings import MaterializeEncodings
+from kpad.passes.notes import erase_notes
+from kpad.pipelines.hand_off import compile_with_iree, weights_used
+from kpad.pipelines.module import Module
+from kpad.runtime.arrays import aligned_copy, bytes_of, dtype_named
+from kpad.runtime.devices import get_device
+from kpad.runtime.session import Session
+from kpad.symbolic import Dim
+from kpad.targets import find_target
+from kpad.weights import Array, Weights
+
+_DTYPES = {
+    "i1": "bool",
+    "bf16": "bfloat16",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+# Of a result's largest element. Passes may reorder sums; integers must match exactly.
+_TOLERANCES = {"bf16": 5e-2, "f16": 1e-2, "f32": 1e-4, "f64": 1e-10}
+
+
+class NumericsChecker:
+    """Calls each public function that takes and gives only tensors."""
+
+    def __init__(self, module: Module, dynamic_size: int) -> None:
+        functions = [op for op in ops_of(body_of(module.operation)) if _can_call(op)]
+        if not functions:
+            raise Error(
+                f"{module.name}: there is nothing to verify: "
+                "no public function takes and gives only tensors"
+            )
+        self._inputs = {_name(op): _seeded_inputs(op, module, dynamic_size) for op in functions}
+        self._result_types = {_name(op): _signature(op).results for op in functions}
+        self._tolerance = _loosest_tolerance(module.operation)
+        self._last_program: str | None = None
+        try:
+            self._expected = self._results(module)
+        except Error as failure:
+            raise Error(f"{module.name}: it cannot be run before any pass: {failure}") from None
+
+    def check(self, pass_name: str, module: Module) -> None:
+        try:
+            results = self._results(module)
+        except Error as failure:
+            raise Error(f"the module cannot be run after {pass_name}: {failure}") from None
+        for place, result in results.items():
+            if difference := _difference(self._expected[place], result, self._tolerance):
+                raise Error(f"{pass_name} changed {place}: {difference}")
+
+    def _results(self, module: Module) -> dict[str, Array]:
+        """Nothing, if the module means to the letter what the last one did."""
+        module = _runnable(module)
+        root, weights = module.operation, module.compilation.weights
+        program, self._last_program = self._last_program, root.get_asm()
+        if program == self._last_program:
+            return {}
+        compiled = compile_with_iree(root, find_target("cpu"))
+        data = {k: aligned_copy(bytes_of(weights[k])) for k in weights_used(root) if k in weights}
+        has_state = any("is_mutable" in op.attributes for op in find_ops(root, "util.global"))
+        results = {}
+        for name, inputs in self._inputs.items():
+            dtypes = [_dtype(kind) for kind in self._result_types[name]]
+            session = Session(get_device("local", 1), compiled, name, data, dtypes)
+            for call in ["", " in its second call"][: 1 + has_state]:
+                for number, result in enumerate(session(inputs)):
+                    results[f"result {number} of @{name}{call}"] = result.copy()
+        return results
+
+
+def _runnable(module: Module) -> Module:
+    module = module.copy()
+    root = module.operation
+    with root.context, root.location:
+        if find_ops(root, "flow.dispatch"):
+            has_encodings = any(encoding_of(v.type) for op in find_ops(root) for v in op.results)
+            if has_encodings:
+                MaterializeEncodings(poison=True).run(root, module.compilation)
+            return module
+        _erase_encodings(root, module.compilation.weights)
+        add_shape_checks(root)
+        avoid_iree_faults(root)
+    return module
+
+
+def _erase_encodings(module: ir.Operation, weights: Weights) -> None:
+    layouts = [(packed, packed.encoding.layout) for packed in PackedOp.all_in(module)]
+    for extent in find_extents(module):
+        extent.drop()
+    for packed, layout in layouts:
+        if constant_loader(packed.source, weights) is None:
+            raise error_at(packed.op, "only a constant can be unpacked")
+        plain = encoded_type(packed.result.type, None)
+        unpack = partial(layout.unpack, shape=plain.shape)
+        with ir.InsertionPoint(packed.op), packed.op.location:
+            replace_op(packed.op, derive_constant(packed.source, unpack, "unpack", plain, weights))
+    for region in find_ops(module, REGION):
+        dissolve(region)
+    erase_dead_ops(module)
+    for op in find_ops(module):
+        erase_notes(op)
+
+
+def _name(function: ir.Operation) -> str:
+    return str(function.attributes["sym_name"].value)
+
+
+def _signature(function: ir.Operation) -> ir.FunctionType:
+    return function.attributes["function_type"].value
+
+
+def _dtype(tensor_type: ir.Type) -> np.dtype[Any]:
+    return dtype_named(_DTYPES[str(tensor_type.element_type)])
+
+
+def _can_call(op: ir.Operation) -> bool:
+    if op.name not in ("func.func", "util.func") or not op.regions[0].blocks:
+        return False
+    if "sym_visibility" in op.attributes and op.attributes["sym_visibility"].value != "public":
+        return False
+    return all(
+        isinstance(kind, ir.RankedTensorType) and str(kind.element_type) in _DTYPES
+        for kind in (*_signature(op).inputs, *_signature(op).results)
+    )
+
+
+def _seeded_inputs(function: ir.Operation, module: Module, dynamic_size: int) -> list[Array]:
+    shapes, inputs = Shapes(), []
+    forced = _forced_sizes(function, shapes)
+    for number, argument in enumerate(body_of(function).arguments):
+        if module.signature and (key := module.signature.inputs[number].default):
+            inputs.append(module.compilation.weights[key])
+            continue
+        sizes = shapes.of(argument)
+        shape = [n if isinstance(n, int) else forced.get(n, dynamic_size) for n in sizes]
+        random, dtype = np.random.default_rng(number), _dtype(argument.type)
+        # Wide integers may be indices or divisors.
+        limits = {"bool": (0, 2), "int8": (-100, 100)}.get(dtype.name, (1, 3))
+        is_whole = dtype.kind in "bi"
+        values = random.integers(*limits, size=shape) if is_whole else random.normal(size=shape)
+        inputs.append(np.asarray(values).astype(dtype))
+    return inputs
+
+
+def _forced_sizes(function: ir.Operation, shapes: Shapes) -> dict[Dim, int]:
+    """Dynamic dims that must agree with a static one."""
+    forced = {}
+    for op in find_ops(function):
+        if op.name == "tensor.cast":
+            pairs = list(zip(shapes.of(op.operands[0]), shapes.of(op.result), strict=False))
+        elif structured := as_structured(op):
+            loops = shapes.of_loops(structured)
+            pairs = [
+                (size, loops[loop])
+                for operand, indices in zip(op.operands, structured.maps, strict=True)
+                for index, size in zip(indices, shapes.of(operand), strict=True)
+                if (loop := plain_loop(index)) is not None
+            ]
+        else:
+            continue
+        forced |= {size: static for size, static in pairs if isinstance(static, int)}
+    return forced
+
+
+def _loosest_tolerance(module: ir.Operation) -> float:
+    """An f32 result is no more exact than the f16 values that it was computed from."""
+    kinds = {value.type for op in find_ops(module) for value in op.results}
+    names = {str(kind.element_type) for kind in kinds if isinstance(kind, ir.ShapedType)}
+    return max((_TOLERANCES.get(name, 0.0) for name in names), default=0.0)
+
+
+def _difference(expected: Array, actual: Array, tolerance: float) -> str | None:
+    if expected.shape != actual.shape:
+        return f"its shape was {list(expected.shape)} and is {list(actual.shape)}"
+    if expected.dtype.kind in "bi":
+        wrong = expected != actual
+    else:
+        expected, actual = expected.astype(np.float64), actual.astype(np.float64)
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        wrong = ~np.isclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+    if not wrong.any():
+        return None
+    first = tuple(np.argwhere(wrong)[0].tolist())
+    return (
+        f"{wrong.sum()} of {wrong.size} elements differ; "
+        f"at {list(first)}, {expected[first]:.6g} became {actual[first]:.6g}"
+    )

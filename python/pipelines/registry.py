@@ -1,0 +1,109 @@
+"""Passes and named pipelines by name, their options, and plug-ins."""
+
+import dataclasses
+import runpy
+import shlex
+import traceback
+import typing
+from functools import cache
+from importlib.metadata import entry_points
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from kpad.errors import Error
+from kpad.passes.base import Padding, Pass
+from kpad.pipelines.named import encoding_passes, generation_passes
+from kpad.targets import find_target
+
+PLUGIN_GROUP = "kpad.plugins"
+PIPELINES = {f"kpad-{kind}-pipeline": kind for kind in ("cpu", "cuda", "rocm", "vulkan")}
+
+PassClass = TypeVar("PassClass", bound=type[Pass])
+
+PASSES: dict[str, type[Pass]] = {
+    step.name: type(step) for step in (*encoding_passes("cpu"), *generation_passes())
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _PipelineOptions:
+    target: str = ""
+    padding: Padding = "auto"
+
+
+def register_pass(cls: PassClass) -> PassClass:
+    """A class decorator that lets pipelines and kpad-opt find a pass by its `name`."""
+    if not (isinstance(cls, type) and issubclass(cls, Pass) and hasattr(cls, "name")):
+        raise Error(f"register_pass takes a subclass of Pass that has a name, not {cls!r}")
+    PASSES[cls.name] = cls
+    return cls
+
+
+def create_pass(name: str, options: str) -> Pass:
+    return PASSES[name](**_parse_options(name, PASSES[name], options))
+
+
+def create_pipeline(name: str, options: str) -> list[Pass]:
+    chosen = _PipelineOptions(**_parse_options(name, _PipelineOptions, options))
+    target = chosen.target or PIPELINES[name]
+    if chosen.target and find_target(target).driver != find_target(PIPELINES[name]).driver:
+        raise Error(f"{name} cannot compile for the target '{target}'")
+    return [*encoding_passes(target, chosen.padding), *generation_passes()]
+
+
+def options_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return {field.name.replace("_", "-"): field for field in fields}
+
+
+def load_plugin(path: str | PathLike[str]) -> None:
+    """Runs a Python file, which registers its passes and encodings."""
+    if not Path(path).is_file():
+        raise Error(f"{path}: there is no such plug-in file")
+    try:
+        runpy.run_path(str(path), run_name=f"kpad_plugin_{Path(path).stem}")
+    except Exception as failure:
+        frames = traceback.extract_tb(failure.__traceback__)
+        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
+        raise Error(f"{path}{''.join(lines[-1:])}: the plug-in failed: {failure!r}") from failure
+
+
+@cache
+def load_installed_plugins() -> None:
+    for entry in entry_points(group=PLUGIN_GROUP):
+        try:
+            entry.load()
+        except Exception as failure:
+            raise Error(f"the installed plug-in '{entry.name}' failed: {failure!r}") from failure
+
+
+def _parse_options(name: str, cls: type, text: str) -> dict[str, Any]:
+    fields, kinds, values = options_of(cls), typing.get_type_hints(cls), {}
+    try:
+        for option in shlex.split(text):
+            key, equals, value = option.partition("=")
+            if key not in fields:
+                known = f"its options are {', '.join(fields)}" if fields else "it takes none"
+                raise ValueError(f"there is no option '{key}'; {known}")
+            field = fields[key].name
+            values[field] = _parse_value(key, value if equals else "true", kinds[field])
+    except ValueError as problem:
+        raise Error(f"{name}: {problem}") from None
+    for key, described in fields.items():
+        optional = {described.default, described.default_factory} != {dataclasses.MISSING}
+        if not optional and described.name not in values:
+            raise Error(f"{name}: the option '{key}' needs a value")
+    return values
+
+
+def _parse_value(key: str, text: str, kind: Any) -> Any:
+    if kind is bool or typing.get_origin(kind) is Literal:
+        choices = {str(c).lower(): c for c in typing.get_args(kind) or (True, False)}
+        if text.lower() not in choices:
+            raise ValueError(f"{key} is '{text}'; it must be one of {', '.join(choices)}")
+        return choices[text.lower()]
+    try:
+        return kind(text) if kind in (int, float) else text
+    except ValueError:
+        raise ValueError(f"{key} is '{text}'; it must be of type {kind.__name__}") from None
