@@ -26,7 +26,7 @@ from kpad.kernels.memory import Buffer
 from kpad.kernels.packing import Panels
 from kpad.kernels.reductions import masked
 from kpad.kernels.sharing import my_shares, unflatten
-from kpad.kernels.tiles import multiply_add
+from kpad.kernels.tiles import free_registers, multiply_add
 from kpad.symbolic import Dim, ceildiv, minimum, product, substitute
 
 _LOWEST = -3.4028234663852886e38
@@ -170,6 +170,7 @@ class _Attention:
                 for row in range(self.tag.tile_rows)
                 for vector in range(vectors)
             ]
+            free_registers(b, width)
             zero = b.constant(0, b.f32, width)
             sums = [result.load_vector(place, width) if adds else zero for place in places]
             sums = multiply_add(b, sums, vectors, depth, left, lambda k, n: right.load(panel, k, n))

@@ -77,6 +77,16 @@ class Builder(Arithmetic):
         """Hides the structure of a dim that is not negative, to keep later expressions short."""
         return dim if isinstance(dim, int) else self.name(self.index(dim), limit)
 
+    def opaque(self, dim: Dim) -> Dim:
+        """Like `let`, but hidden from LLVM too, which may else recompute it in an inner loop."""
+        if isinstance(dim, int):
+            return dim
+        i64 = ir.IntegerType.get_signless(64)
+        attributes = {"asm_string": ir.StringAttr.get(""), "constraints": ir.StringAttr.get("=r,0")}
+        number = arith.index_cast(i64, self.index(dim))
+        same = ir.Operation.create("llvm.inline_asm", [i64], [number], attributes).result
+        return self.name(arith.index_cast(self.index_type, same))
+
     def probe(self, limit: Dim | None = None) -> Expr:
         """A symbol with no value, for reasoning about addresses."""
         return symbol(f"t{next(self._numbers)}", limit)

@@ -71,9 +71,6 @@ class DepthBlocks:
         outer = unflatten(b, block.first_run + run, self.outer)
         return lambda k: [*outer, *delinearize(block.start + k, self.inner)]
 
-    def start_of(self, block: DepthBlock) -> list[Dim]:
-        return [*delinearize(block.first_run, self.outer), *delinearize(block.start, self.inner)]
-
 
 def _even_part(whole: int, limit: int) -> int:
     return -(-whole // -(-whole // limit))

@@ -82,10 +82,16 @@ def _dispatch(name: str, region: ir.Operation, interface: Interface, shapes: Sha
         threads = ir.Operation.create("util.global.load", [ir.IndexType.get()], [], where).result
         call = flow.DispatchOp(
             [region.result.type],
-            [arith.minui(threads, shapes.emit(ceildiv(work, _FLOPS_PER_WORKGROUP)))],
+            [arith.minui(_workgroups(threads), shapes.emit(ceildiv(work, _FLOPS_PER_WORKGROUP)))],
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
             [*map(shapes.emit_symbol, interface.symbols), *interface.scalars, *interface.tensors],
             [size for value in interface.tensors for size in shapes.emit_dynamic(value)],
             list(region.opview.result_dims),
         )
     replace_op(region, *call.results)
+
+
+def _workgroups(threads: ir.Value) -> ir.Value:
+    import os
+    more = arith.muli(arith.subi(threads, index_constant(1)), index_constant(int(os.environ.get("WG", 2)) - 1))
+    return arith.addi(more, index_constant(1))

@@ -10,14 +10,13 @@ The left operand is read in place. The right one is read from panels: those that
 packed into at compile time, or else a copy of the current block.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
 from kpad.ir.contraction import contractions_in, roles_of
 from kpad.ir.kernel_tag import KernelTag
-from kpad.ir.ops import element_bytes
 from kpad.ir.structured import Position
 from kpad.kernels.builder import SCALAR, Lanes, Values
 from kpad.kernels.depth import DepthBlock, DepthBlocks
@@ -25,7 +24,7 @@ from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.memory import CACHE_LINE, Buffer
 from kpad.kernels.packing import Panels
 from kpad.kernels.sharing import my_shares, unflatten
-from kpad.kernels.tiles import multiply_add
+from kpad.kernels.tiles import free_registers, multiply_add, unrolling
 from kpad.symbolic import (
     Dim,
     ceildiv,
@@ -122,6 +121,7 @@ class Matmul:
     def _accumulate(self, tile: Tile, rows: int, slot: Dim) -> None:
         b, width = self.b, self.tag.lanes
         places = [slot + n * width for n in range(rows * self.tag.tile_vectors)]
+        free_registers(b, width)
         sums = b.choose(
             b.less(0, tile.block.number),
             lambda: [self.sums.load_vector(place, width) for place in places],
@@ -134,54 +134,83 @@ class Matmul:
     def _run(self, tile: Tile, run: Dim, sums: Values) -> Values:
         """One stretch of k along which both operands have a constant stride."""
         b, tag, block = self.b, self.tag, tile.block
-        lanes, reduced = b.lanes(tag.lanes), self.depth.indices(b, block, run)
+        rows, reduced = len(sums) // tag.tile_vectors, self.depth.indices(b, block, run)
+        left = self._left(tile, rows, reduced)
+        if not self.is_packed:
 
-        def left(row: int, k: Dim) -> ir.Value:
-            loops = self._loops(tile.batch, tile.first_row + row, 0, reduced(k))
-            return self.evaluator.element(*self._operand(self.roles.lhs, loops), SCALAR)
-
-        def right(k: Dim, vector: int) -> ir.Value:
-            if not self.is_packed:
+            def copied(k: Dim, vector: int) -> ir.Value:
                 return self.copy.load(tile.local_panel, run * block.length + k, vector)
-            column = tile.panel * tag.panel + vector * tag.lanes + lanes.index
-            loops = self._loops(tile.batch, 0, column, reduced(k))
-            return self.evaluator.element(*self._operand(self.roles.rhs, loops), lanes)
 
-        def ahead(k: Dim, steps: int) -> None:
-            if self.is_packed:
-                self._prefetch_weights(
-                    tile, len(sums) // tag.tile_vectors, run * block.length + k, steps
-                )
+            return multiply_add(b, sums, tag.tile_vectors, block.length, left, copied)
+        weights, start = self._weights_at(tile, reduced(0))
 
-        return multiply_add(b, sums, tag.tile_vectors, block.length, left, right, ahead)
+        def packed(k: Dim, vector: int) -> ir.Value:
+            return weights.load_vector(start + k * tag.panel + vector * tag.lanes, tag.lanes)
 
-    def _prefetch_weights(self, tile: Tile, rows: int, k: Dim, steps: int) -> None:
-        """Each tile fetches its part of the next block, so that memory is busy all the time."""
-        b, tag, block = self.b, self.tag, tile.block
-        start = self.depth.start_of(block)
-        loops = self._loops(tile.batch, 0, tile.panel * tag.panel, start)
+        ahead = self._prefetcher(tile, rows, run, weights, start)
+        return multiply_add(b, sums, tag.tile_vectors, block.length, left, packed, ahead)
+
+    def _left(
+        self, tile: Tile, rows: int, reduced: Callable[[Dim], list[Dim]]
+    ) -> Callable[[int, Dim], ir.Value]:
+        b, evaluator = self.b, self.evaluator
+
+        def operand(row: int, k: Dim) -> tuple[ir.Value, Position]:
+            loops = self._loops(tile.batch, tile.first_row + row, 0, reduced(k))
+            return self._operand(self.roles.lhs, loops)
+
+        step = b.probe()
+        places = [place for row in range(rows) if (place := evaluator.locate(*operand(row, step)))]
+        stride = stride_along(places[0][1], str(step)) if places else None
+        if stride is None:
+            return lambda row, k: evaluator.element(*operand(row, k), SCALAR)
+        starts = [substitute(address, {str(step): 0}) for _, address in places]
+        first = b.opaque(starts[0])
+        # Rows a constant apart share a register.
+        bases = [
+            first + gap if isinstance(gap := start - starts[0], int) else b.opaque(start)
+            for start in starts
+        ]
+        return lambda row, k: places[0][0].buffer.load(bases[row] + k * stride)
+
+    def _weights_at(self, tile: Tile, reduced: Sequence[Dim]) -> tuple[Buffer, Dim]:
+        loops = self._loops(tile.batch, 0, tile.panel * self.tag.panel, reduced)
         found = self.evaluator.locate(*self._operand(self.roles.rhs, loops))
         assert found is not None
-        binding, address = found
-        line = CACHE_LINE // element_bytes(binding.buffer.element)
+        return found[0].buffer, self.b.opaque(found[1])
+
+    def _prefetcher(
+        self, tile: Tile, rows: int, run: Dim, weights: Buffer, start: Dim
+    ) -> Callable[[Dim], None]:
+        """Each tile fetches its part of the next block, so that memory is busy all the time."""
+        b, tag, block = self.b, self.tag, tile.block
+        steps, line = unrolling(rows * tag.tile_vectors), CACHE_LINE // weights.element_bytes
         lines = -(-steps * tag.panel // line)
         if self.rows == rows or 2 * rows < tag.tile_rows:  # the only tile
-            for number in range(lines):
-                binding.buffer.prefetch(address + k * tag.panel + (NEAR + number) * line, NEAR_LOC)
-            return
-        size = block.runs * block.length
+
+            def just_ahead(group: Dim) -> None:
+                for number in range(lines):
+                    weights.prefetch(start + group * steps * tag.panel + (env("NEAR", 32) + number) * line, env("NLOC", 3))
+
+            return just_ahead
+        size, done = block.runs * block.length, run * block.length
         is_last = (block.number + 1) // self.depth.count
         skipped = is_last * (tag.block_panels - 1) * product(self._depth_sizes())
-        count = -(-lines // 2)
-        stride = minimum(ceildiv(tag.panel, tile.count), count * line // steps)
-        first = address + (size + skipped) * tag.panel + tile.number * size * stride
-        for number in range(count):
-            binding.buffer.prefetch(first + (k + number * steps // count) * stride, FAR_LOC)
+        count = lines if rows < tag.tile_rows else -(-lines // env("PDIV", 2))
+        stride = b.opaque(minimum(ceildiv(steps * tag.panel, tile.count * count), line))
+        turns = (tile.number * size + done) // steps * count
+        first = b.opaque(start + (size - done + skipped) * tag.panel + turns * stride)
+
+        def next_block(group: Dim) -> None:
+            for number in range(count * bool(env("FLOC", 2))):
+                weights.prefetch(first + (group * count + number) * stride, env("FLOC", 2))
+
+        return next_block
 
     def _prefetch_epilogue(self, tile: Tile, height: Dim) -> None:
         """The result's lines, and a residual's, arrive while the tile is being summed."""
         b, evaluator, tag = self.b, self.evaluator, self.tag
-        if not EPI:
+        if not env("EPI", 3):
             return
         lanes = b.lanes(tag.lanes)
         with b.loop(height) as row:
@@ -195,9 +224,9 @@ class Matmul:
                 if stride_along(address, lanes.name) == 1 and symbols_of(row) & symbols_of(address):
                     first = substitute(address, {lanes.name: 0})
                     for offset in range(
-                        0, tag.panel, CACHE_LINE // element_bytes(binding.buffer.element)
+                        0, tag.panel, CACHE_LINE // binding.buffer.element_bytes
                     ):
-                        binding.buffer.prefetch(first + offset, EPI)
+                        binding.buffer.prefetch(first + offset, env("EPI", 3))
 
     def _finish(self, tile: Tile, height: Dim, slot: Dim) -> None:
         b, tag = self.b, self.tag
@@ -275,7 +304,6 @@ class Matmul:
 
 import os
 
-NEAR, NEAR_LOC, FAR_LOC, EPI = (
-    int(os.environ.get(k, d))
-    for k, d in [("NEAR", 32), ("NEAR_LOC", 3), ("FAR_LOC", 2), ("EPI", 3)]
-)
+
+def env(k, d):
+    return int(os.environ.get(k, d))

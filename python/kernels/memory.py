@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, memref, vector
 
+from kpad.ir.ops import element_bytes
 from kpad.kernels.builder import SCALAR, Builder, Lanes
 from kpad.kernels.values import type_of
 from kpad.symbolic import Dim, stride_along, substitute
@@ -23,6 +24,10 @@ class Buffer:
     @classmethod
     def on_stack(cls, b: Builder, size: int, element: ir.Type | None = None) -> "Buffer":
         return cls(b, b.scratch(size, element or b.f32), element or b.f32)
+
+    @property
+    def element_bytes(self) -> int:
+        return element_bytes(self.base.type.element_type)
 
     def load(self, address: Dim, lanes: Lanes = SCALAR) -> ir.Value:
         """A scalar if every lane has the same address. Inactive lanes are zero."""

@@ -10,6 +10,21 @@ from kpad.symbolic import Dim
 _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
 
 
+# The vector registers of the instruction set that has each number of f32 lanes.
+_REGISTERS = {16: ("xmm", 32), 8: ("xmm", 16), 4: ("v", 32)}
+
+
+def free_registers(b: Builder, lanes: int) -> None:
+    """Otherwise LLVM keeps an epilogue's constants in registers, and spills a tile's sums."""
+    prefix, count = _REGISTERS[lanes]
+    attributes = {
+        "asm_string": ir.StringAttr.get(""),
+        "constraints": ir.StringAttr.get(",".join(f"~{{{prefix}{n}}}" for n in range(count))),
+        "has_side_effects": ir.UnitAttr.get(),
+    }
+    ir.Operation.create("llvm.inline_asm", attributes=attributes)
+
+
 def unrolling(tile_size: int) -> int:
     return 2 if tile_size * 2 >= _FMAS_PER_ITERATION else 4
 
@@ -21,11 +36,11 @@ def multiply_add(
     depth: Dim,
     left: Callable[[int, Dim], ir.Value],
     right: Callable[[Dim, int], ir.Value],
-    ahead: Callable[[Dim, int], None] = lambda k, steps: None,
+    ahead: Callable[[Dim], None] = lambda group: None,
 ) -> Values:
     """Adds `left(row, k) * right(k, vector)` over k to `sums`, which are row-major.
 
-    `ahead(k, steps)` runs before each group of steps, to prefetch.
+    `ahead` runs before each unrolled group of steps, to prefetch.
     """
     unrolled = unrolling(len(sums))
 
@@ -38,7 +53,7 @@ def multiply_add(
         return updated
 
     def group(number: Dim, carried: Values) -> Values:
-        ahead(number * unrolled, unrolled)
+        ahead(number)
         for offset in range(unrolled):
             carried = step(number * unrolled + offset, carried)
         return carried
