@@ -7,6 +7,7 @@ from kpad.errors import Error
 
 def describe(location: ir.Location) -> str:
     """`file:line:col` for MLIR input, the node's name for ONNX."""
+    location = ir.Location.from_attr(location.attr, location.context)  # gives the subclass
     if isinstance(location, ir.FileLineColLoc):
         return f"{location.filename}:{location.start_line}:{location.start_col}"
     if isinstance(location, ir.NameLoc):

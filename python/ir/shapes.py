@@ -127,6 +127,8 @@ class Shapes:
         if op.name.startswith("linalg."):
             init = len(op.operands) - len(op.results) + ir.OpResult(value).result_number
             return self.of(op.operands[init])
+        if op.name == "tensor.insert_slice":
+            return self.of(op.operands[1])
         if op.name == "tensor.empty":
             return self._fill_in(value.type.shape, iter(op.operands))
         if op.name in (REGION, "flow.dispatch") and len(op.results) == 1:

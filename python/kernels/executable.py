@@ -55,9 +55,12 @@ def _open(
     for name in interface.symbols:
         b.define(name, next(arguments))
     scalars = {value: next(arguments) for value in interface.scalars}
+    insertion = interface.insertion
     *inputs, output = (
         Binding.open(b, next(arguments), value.type, shapes.of(value))
-        for value in [*interface.tensors, region.result]
+        for value in [*interface.tensors, insertion.target if insertion else region.result]
     )
+    if insertion:
+        output = insertion.window(output, shapes.of(region.result))
     bindings = dict(zip(interface.tensors, inputs, strict=True))
     return Evaluator(b, region, shapes, tag.lanes, bindings, scalars, output)

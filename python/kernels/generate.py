@@ -77,18 +77,27 @@ def _define_thread_count() -> None:
 def _dispatch(name: str, region: ir.Operation, interface: Interface, shapes: Shapes) -> None:
     elements = total(product(shapes.of(value)) for value in [*interface.tensors, region.result])
     work = flops_of(region, shapes) + elements * _FLOPS_PER_ELEMENT
-    with ir.InsertionPoint(region), region.location:
+    insertion = interface.insertion
+    tensors = [*interface.tensors, insertion.target] if insertion else interface.tensors
+    replaced = insertion.op if insertion else region
+    with ir.InsertionPoint(replaced), region.location:
+        operands = [*map(shapes.emit_symbol, interface.symbols), *interface.scalars, *tensors]
         where = {"global": ir.FlatSymbolRefAttr.get(_THREADS), "is_immutable": ir.UnitAttr.get()}
         threads = ir.Operation.create("util.global.load", [ir.IndexType.get()], [], where).result
         call = flow.DispatchOp(
-            [region.result.type],
+            [replaced.result.type],
             [arith.minui(_workgroups(threads), shapes.emit(ceildiv(work, _FLOPS_PER_WORKGROUP)))],
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
-            [*map(shapes.emit_symbol, interface.symbols), *interface.scalars, *interface.tensors],
-            [size for value in interface.tensors for size in shapes.emit_dynamic(value)],
-            list(region.opview.result_dims),
+            operands,
+            [size for value in tensors for size in shapes.emit_dynamic(value)],
+            shapes.emit_dynamic(insertion.target) if insertion else list(region.opview.result_dims),
+            tied_operands=_indices(len(operands) - 1) if insertion else None,
         )
-    replace_op(region, *call.results)
+    replace_op(replaced, *call.results)
+
+
+def _indices(number: int) -> ir.ArrayAttr:
+    return ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), number)])
 
 
 def _workgroups(threads: ir.Value) -> ir.Value:

@@ -8,7 +8,8 @@ from iree.compiler import ir
 from kpad.ir.constants import splat_of
 from kpad.ir.ops import find_ops, is_tensor, values_read_by
 from kpad.ir.shapes import Shapes
-from kpad.symbolic import Dim, symbols_of
+from kpad.kernels.in_place import Insertion
+from kpad.symbolic import Dim, substitute, symbol, symbols_of
 
 
 @dataclass(frozen=True)
@@ -17,24 +18,32 @@ class Interface:
     scalars: list[ir.Value]
     tensors: list[ir.Value]
     fingerprint: Hashable
+    insertion: Insertion | None
 
     @classmethod
     def of(cls, region: ir.Operation, shapes: Shapes) -> "Interface":
         ops = find_ops(region)
-        dims: list[Dim] = []
+        symbols: dict[str, Dim] = {}
         numbers: dict[ir.Value, int] = {}
         parts: list[Hashable] = []
 
+        def renamed(dim: Dim) -> Dim:
+            """By order of appearance, so that layers with sizes of their own share a kernel."""
+            if isinstance(dim, int):
+                return dim
+            for name in sorted(symbols_of(dim) - symbols.keys()):
+                symbols[name] = symbol(f"size{len(symbols)}")
+            return substitute(dim, symbols)
+
         def note(value: ir.Value) -> Hashable:
             numbers[value] = len(numbers)
-            dims.extend(shape := shapes.of(value))
-            return value.type, shape
+            return value.type, tuple(map(renamed, shapes.of(value)))
 
         scalars, tensors = [], []
         for value in values_read_by(region):
             constant, number = splat_of(value), None
             if constant is None and isinstance(value.type, ir.IndexType):
-                dims.append(number := shapes.number(value))
+                number = renamed(shapes.number(value))
             elif constant is None:
                 (tensors if is_tensor(value) else scalars).append(value)
             parts.append((note(value), constant, number))
@@ -54,4 +63,6 @@ class Interface:
                     tuple(map(note, [*op.results, *arguments])),
                 )
             )
-        return cls(sorted(symbols_of(*dims)), scalars, tensors, tuple(parts))
+        if insertion := Insertion.of(region, shapes):
+            parts.append((note(insertion.target), tuple(map(renamed, insertion.corner))))
+        return cls(list(symbols), scalars, tensors, tuple(parts), insertion)

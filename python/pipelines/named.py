@@ -22,7 +22,7 @@ def encoding_passes(target: str, padding: Padding = "auto") -> list[Pass]:
         SetEncodings(),
         PropagateEncodings(),
         FuseEncodings(),
-        SettleEncodings(padding),
+        SettleEncodings(padding, target),
         SelectKernels(target),
         ResolveEncodings(target, padding),
         PackConstants(),
