@@ -11,18 +11,22 @@ import numpy as np
 import onnx_ir
 
 from kpad.errors import Error
-from kpad.frontend.graphs import node_error
+from kpad.frontend.graphs import kind_of, node_error
 from kpad.symbolic import Dim, Expr, product, symbol
 from kpad.weights import Array
 
 Shape: TypeAlias = tuple[Dim, ...]
 
 MAX_CONTENT = 64  # elements of an integer tensor that are followed symbolically
-_KEY = "kpad.fact"
+_KEY, _REFUSAL = "kpad.fact", "kpad.refusal"
 
 
 class Unsupported(Exception):
     """A valid node in a form that a rule does not cover. The message says which form."""
+
+    def __init__(self, cause: str, variable: onnx_ir.Value | None = None) -> None:
+        super().__init__(cause)
+        self.variable = variable  # an input that would do if it were a constant
 
 
 @dataclass(eq=False)
@@ -55,6 +59,16 @@ def set_fact(value: onnx_ir.Value, fact: Fact) -> None:
     value.meta[_KEY] = fact
 
 
+def refusal_of(node: onnx_ir.Node) -> Unsupported | None:
+    """Why the last `simplify` could not work out the node's results."""
+    refusal: Unsupported | None = node.meta.get(_REFUSAL)
+    return refusal
+
+
+def set_refusal(node: onnx_ir.Node, refusal: Unsupported | None) -> None:
+    node.meta[_REFUSAL] = refusal
+
+
 def constant_fact(tensor: onnx_ir.TensorProtocol) -> Fact:
     return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor)
 
@@ -64,7 +78,7 @@ class Op:
 
     def __init__(self, node: onnx_ir.Node, counter: Iterator[int] | None = None) -> None:
         self.node = node
-        self.kind = node.op_type
+        self.kind = kind_of(node)
         self.facts = [None if value is None else fact_of(value) for value in node.inputs]
         self._counter = counter or itertools.count()
 
@@ -90,11 +104,16 @@ class Op:
             raise Unsupported(f"the rank of its input {position} is not known")
         return shape
 
-    def array(self, position: int) -> Array:
+    def constant(self, position: int) -> onnx_ir.TensorProtocol:
         tensor = self.fact(position).tensor
         if tensor is None:
-            raise Unsupported(f"its input {position} must be a constant")
-        return tensor.numpy()
+            raise Unsupported(
+                f"its input {position} must be a constant", self.node.inputs[position]
+            )
+        return tensor
+
+    def array(self, position: int) -> Array:
+        return self.constant(position).numpy()
 
     def ints(self, position: int) -> list[int]:
         return [int(number) for number in self.array(position).flat]
@@ -107,7 +126,9 @@ class Op:
         if fact.content is not None:
             return list(fact.content.flat)
         if fact.size is None or fact.size > MAX_CONTENT:
-            raise Unsupported(f"the length of its input {position} must be static")
+            raise Unsupported(
+                f"the length of its input {position} must be static", self.node.inputs[position]
+            )
         fact.parts = fact.parts or [(self.fresh(), self.fresh()) for _ in range(fact.size)]
         return [above - below for above, below in fact.parts]
 

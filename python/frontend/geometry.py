@@ -159,13 +159,13 @@ class Window:
 
 
 def filter_shape(op: Op) -> Shape:
-    return op.shape(3 if op.kind == "QLinearConv" else 1)
+    return op.shape(3 if op.kind.startswith("QLinear") else 1)
 
 
 def windows(op: Op) -> list[Window]:
     spatial = op.shape()[2:]
     rank = len(spatial)
-    sizes: Any = op.attr("kernel_shape") if "Pool" in op.kind else filter_shape(op)[2:]
+    sizes: Any = op.attr("kernel_shape") if "pool" in op.kind.lower() else filter_shape(op)[2:]
     strides, dilations = op.attr("strides") or [1] * rank, op.attr("dilations") or [1] * rank
     pads, mode = op.attr("pads") or [0] * 2 * rank, op.attr("auto_pad", "NOTSET")
     if not all(isinstance(size, int) for size in sizes):
@@ -180,7 +180,7 @@ def windows(op: Op) -> list[Window]:
     for axis, length in enumerate(spatial):
         stride, extent = strides[axis], (sizes[axis] - 1) * dilations[axis] + 1
         before, after = (0, 0) if mode == "VALID" else (pads[axis], pads[axis + rank])
-        if op.kind == "ConvTranspose":
+        if op.kind in ("ConvTranspose", "MaxUnpool"):
             full = (length - 1) * stride + extent + (op.attr("output_padding") or [0] * rank)[axis]
             if op.attr("output_shape"):
                 before, after = _halves(full - op.attr("output_shape")[axis - rank], mode)
@@ -217,7 +217,7 @@ def resize_axes(op: Op) -> list[tuple[Dim, float | None]]:
     if len(given) != len(axes):
         raise op.error(f"it has {len(given)} sizes or scales for {len(axes)} axes")
     if by_size and op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise Unsupported("keep_aspect_ratio_policy must be 'stretch'")
+        return _resize_keeping_ratio(op, found, axes)
     for axis, amount in zip(axes, given, strict=True):
         size = shape[axis]
         if by_size:
@@ -233,4 +233,17 @@ def resize_axes(op: Op) -> list[tuple[Dim, float | None]]:
             # An f32 product that is within rounding of a whole number is that number.
             slack = size * numerator // 2**25 if denominator > 2**12 else 0
             found[axis] = (floordiv(size * numerator + slack, denominator), float(scale))
+    return found
+
+
+def _resize_keeping_ratio(
+    op: Op, found: list[tuple[Dim, float | None]], axes: Sequence[int]
+) -> list[tuple[Dim, float | None]]:
+    sizes = [size for axis in axes if isinstance(size := op.shape()[axis], int) and size]
+    if len(sizes) < len(axes):
+        raise Unsupported("keep_aspect_ratio_policy needs static, positive sizes")
+    pick = min if op.attr("keep_aspect_ratio_policy") == "not_larger" else max
+    scale = pick(wanted / size for wanted, size in zip(op.ints(3), sizes, strict=True))
+    for axis, size in zip(axes, sizes, strict=True):
+        found[axis] = (int(scale * size + 0.5), scale)
     return found

@@ -8,9 +8,12 @@ import onnx_ir
 from kpad.errors import Error
 
 
+def kind_of(node: onnx_ir.Node) -> str:
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
 def describe(node: onnx_ir.Node) -> str:
-    op = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-    return f"node '{node.name}' ({op})"
+    return f"node '{node.name}' ({kind_of(node)})"
 
 
 def node_error(node: onnx_ir.Node, cause: str) -> Error:
@@ -33,11 +36,34 @@ def subgraphs(node: onnx_ir.Node) -> Iterator[onnx_ir.Graph]:
             yield from attribute.value
 
 
+def is_used(value: onnx_ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
+
+
+def values_read_by(node: onnx_ir.Node) -> list[onnx_ir.Value]:
+    """Its inputs, and the outer values that its subgraphs use."""
+    read = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        read += [v for inner in graph for v in values_read_by(inner) if v.graph is not graph]
+    return list(dict.fromkeys(read))
+
+
+def detach(graph: onnx_ir.Graph) -> None:
+    """Makes a subgraph that is being dropped stop using other values."""
+    for node in graph.all_nodes():
+        _clear_inputs(node)
+
+
+def _clear_inputs(node: onnx_ir.Node) -> None:
+    for position in range(len(node.inputs)):
+        node.replace_input_with(position, None)
+
+
 def remove_node(node: onnx_ir.Node) -> None:
     """Removes a node, and the uses that it and its subgraphs make of other values."""
-    for user in [node, *(inner for graph in subgraphs(node) for inner in graph.all_nodes())]:
-        for position in range(len(user.inputs)):
-            user.replace_input_with(position, None)
+    for graph in subgraphs(node):
+        detach(graph)
+    _clear_inputs(node)
     if node.graph is not None:
         node.graph.remove(node)
 

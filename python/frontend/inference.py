@@ -1,7 +1,7 @@
 """Derives the facts of a node's outputs from those of its inputs."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import onnx
@@ -9,15 +9,25 @@ import onnx_ir
 
 from kpad.errors import Error
 from kpad.frontend.constants import is_constant
-from kpad.frontend.facts import MAX_CONTENT, Fact, Op, Unsupported, constant_fact, fact_of, set_fact
+from kpad.frontend.facts import (
+    MAX_CONTENT,
+    Fact,
+    Op,
+    Unsupported,
+    constant_fact,
+    fact_of,
+    refusal_of,
+    set_fact,
+    set_refusal,
+)
 from kpad.frontend.folding import fold
 from kpad.frontend.functions import body_of, schema_of, type_proto
 from kpad.frontend.graphs import first_line, subgraphs
-from kpad.frontend.inputs import MAX_ELEMENTS
+from kpad.frontend.inputs import MAX_ELEMENTS, MAX_RANK
 from kpad.frontend.shapes import RULES
 from kpad.frontend.storage import constant_node_tensor
 from kpad.program import input_dim_name
-from kpad.symbolic import Dim, symbol
+from kpad.symbolic import Dim, symbol, symbols_of
 
 _MAX_DIM_TEXT = 2000  # past this a size gets a symbol of its own, so that time stays linear
 
@@ -55,8 +65,6 @@ class Inference:
                 raise Error(f"input '{value.name}' has no declared rank; give its shape")
             shape = tuple(self._input_dim(position, *item) for item in enumerate(value.shape))
             self.record(value, Fact(value.dtype, shape))
-        for value in model.graph.initializers.values():
-            self.record_constant(value)
 
     def _input_dim(self, position: int, axis: int, dim: int | onnx_ir.SymbolicDim) -> Dim:
         if isinstance(dim, int):
@@ -74,6 +82,8 @@ class Inference:
         """Keeps the fact, and shows it in the value's ONNX type."""
         if (fact.size or 0) > MAX_ELEMENTS:
             raise Error(f"'{value.name}' has {fact.size} elements; the limit is {MAX_ELEMENTS}")
+        if len(fact.shape or ()) > MAX_RANK:
+            raise Error(f"'{value.name}' has {len(fact.shape or ())} axes; the limit is {MAX_RANK}")
         set_fact(value, fact)
         if fact.dtype is not None:
             value.type = onnx_ir.TensorType(fact.dtype)
@@ -95,6 +105,14 @@ class Inference:
     def op(self, node: onnx_ir.Node) -> Op:
         return Op(node, self._counter)
 
+    def known_so_far(self) -> Callable[[Dim], bool]:
+        """A test for sizes that use no symbol made after this call."""
+        first = next(self._counter)
+        return lambda dim: all(
+            not name.startswith("data") or int(name.removeprefix("data")) < first
+            for name in symbols_of(dim)
+        )
+
     def infer(self, op: Op) -> list[Fact]:
         node = op.node
         if node.op_identifier() == ("", "Constant", ""):
@@ -106,7 +124,8 @@ class Inference:
             before = next(self._counter)
             typed = self._types(op)
             # A size that depends on data belongs to one node alone.
-            if next(self._counter) == before + 1 and not any(f and f.parts for f in op.facts):
+            is_general = not any(f and f.parts for f in op.facts) and not refusal_of(node)
+            if next(self._counter) == before + 1 and is_general:
                 self._known[key] = typed
         results = [Fact(fact.dtype, fact.shape) for fact in typed]
         return results if node.domain else fold(op, results, self._model.opset_imports[""])
@@ -117,26 +136,31 @@ class Inference:
         if node.op_identifier() in self._model.functions:
             return self._through_body(op) or unknown
         schema = schema_of(node, self._model)
-        if schema is None or any(True for _ in subgraphs(node)):
+        if (schema is None and op.kind not in RULES) or any(True for _ in subgraphs(node)):
             return unknown
         if any(fact is not None and fact.dtype is None for fact in op.facts):
             return unknown
+        if schema is None:  # a vendor's op, whose result has the type of its first input
+            return self._by_rule(op, [op.fact(0).dtype]) or unknown
         types = self._ask_onnx(op, schema)
         dtypes = [
             onnx_ir.DataType(found.elem_type) if found and found.elem_type else None
             for found in types
         ]
-        if not node.domain and op.kind in RULES:
-            try:
-                shapes = [self._checked(op, shape) for shape in RULES[op.kind](op)]
-                return [Fact(*pair) for pair in zip(dtypes, shapes, strict=True)]
-            except Unsupported:
-                pass
-        results = [
+        return self._by_rule(op, dtypes) or [
             Fact(dtype, self._parse_shape(op, found))
             for dtype, found in zip(dtypes, types, strict=True)
         ]
-        return results
+
+    def _by_rule(self, op: Op, dtypes: list[onnx_ir.DataType | None]) -> list[Fact] | None:
+        if op.kind not in RULES:
+            return None
+        try:
+            shapes = [self._checked(op, shape) for shape in RULES[op.kind](op)]
+        except Unsupported as refusal:
+            set_refusal(op.node, refusal)
+            return None
+        return [Fact(*pair) for pair in zip(dtypes, shapes, strict=True)]
 
     def _checked(self, op: Op, shape: Any) -> tuple[Dim, ...]:
         if any(isinstance(dim, int) and dim < 0 for dim in shape):
@@ -150,8 +174,11 @@ class Inference:
         for name, fact in zip(proto.input, op.facts, strict=False):
             if fact is not None:
                 shape = None if fact.shape is None else [self._name(dim) for dim in fact.shape]
-                types[name] = type_proto(fact.dtype, shape)
-                if fact.tensor is not None and fact.tensor.size <= MAX_CONTENT:
+                # Runtimes take a Range's one-element vectors and a Pad's int32 axes; ONNX does not.
+                is_scalar = op.kind == "Range" and fact.size == 1
+                types[name] = type_proto(fact.dtype, [] if is_scalar else shape)
+                is_small = fact.tensor is not None and fact.tensor.size <= MAX_CONTENT
+                if fact.tensor is not None and is_small and op.kind not in ("Pad", "Range"):
                     data[name] = onnx_ir.serde.serialize_tensor(fact.tensor)
         imports = [onnx.helper.make_opsetid(*item) for item in self._model.opset_imports.items()]
         try:

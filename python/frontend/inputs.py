@@ -8,6 +8,7 @@ from kpad.errors import Error
 from kpad.program import input_dim_name
 
 MAX_ELEMENTS = 1 << 48  # of any one tensor; keeps byte offsets far inside 64 bits
+MAX_RANK = 32
 
 
 def check_inputs(graph: onnx_ir.Graph) -> None:

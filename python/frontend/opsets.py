@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir
 
 from kpad.frontend.constants import constant_of
@@ -190,6 +191,16 @@ _CHANGES: dict[str, tuple[int, Callable[[_Edit], Any]]] = {
     **{f"Reduce{kind}": (18, _moves("axes")) for kind in _REDUCTIONS},
     **dict.fromkeys(("Hardmax", "LogSoftmax", "Softmax"), (13, _over_trailing_axes)),
 }
+
+
+def is_upgradable(model: onnx_ir.Model) -> bool:
+    """An opset before the oldest will do if none of the model's ops has changed since."""
+    opset = model.opset_imports[""]
+    return opset >= OLDEST_OPSET or all(
+        onnx.defs.has(node.op_type, OLDEST_OPSET)
+        and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version <= opset
+        for node in model.graph.all_nodes()
+    )
 
 
 def upgrade(model: onnx_ir.Model) -> None:

@@ -14,7 +14,7 @@ from kpad.errors import Error
 from kpad.frontend.constants import add_initializer
 from kpad.frontend.graphs import Names, first_line, node_error, replace_outputs, subgraphs
 from kpad.frontend.inputs import check_inputs
-from kpad.frontend.opsets import OLDEST_OPSET, upgrade
+from kpad.frontend.opsets import OLDEST_OPSET, is_upgradable, upgrade
 from kpad.frontend.storage import Storage, constant_node_tensor
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
@@ -108,7 +108,7 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> onnx_ir.Model:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     opset = model.opset_imports.setdefault("", onnx.defs.onnx_opset_version())
-    if not OLDEST_OPSET <= opset <= onnx.defs.onnx_opset_version():
+    if opset > onnx.defs.onnx_opset_version() or not is_upgradable(model):
         raise Error(
             f"opset {opset} is not supported; "
             f"kpad reads opsets {OLDEST_OPSET} to {onnx.defs.onnx_opset_version()}"

@@ -30,9 +30,9 @@ def _broadcast(op: Op) -> list[Shape]:
     return [geometry.broadcast_shapes(op, [op.shape(i) for i in range(len(op.facts))])]
 
 
-@_rule("MatMul MatMulInteger")
+@_rule("MatMul MatMulInteger QLinearMatMul")
 def _matmul(op: Op) -> list[Shape]:
-    left, right = op.shape(0), op.shape(1)
+    left, right = op.shape(0), geometry.filter_shape(op)
     if not left or not right:
         raise op.error("its operands must not be scalars")
     batch = geometry.broadcast_shapes(op, [left[:-2], right[:-2]])
@@ -61,6 +61,13 @@ def _squeeze(op: Op) -> list[Shape]:
     else:  # the lowering checks that no dynamic dim is 1, which would change the rank
         axes = [axis for axis, dim in enumerate(shape) if dim == 1]
     return [tuple(dim for axis, dim in enumerate(shape) if axis not in axes)]
+
+
+@_rule("Unsqueeze")
+def _unsqueeze(op: Op) -> list[Shape]:
+    rank, sizes = len(op.shape()) + len(op.ints(1)), iter(op.shape())
+    axes = op.axes(op.ints(1), rank)
+    return [tuple(1 if axis in axes else next(sizes) for axis in range(rank))]
 
 
 @_rule("Expand")
@@ -126,7 +133,7 @@ def _range(op: Op) -> list[Shape]:
     return [(ceildiv(maximum((limit - start) * sign, 0), step * sign),)]
 
 
-@_rule("Conv ConvInteger ConvTranspose QLinearConv")
+@_rule("Conv ConvInteger ConvTranspose DeformConv QLinearConv")
 def _convolution(op: Op) -> list[Shape]:
     counts = [window.count for window in geometry.windows(op)]
     filters = (
@@ -148,6 +155,46 @@ def _one_hot(op: Op) -> list[Shape]:
     shape, [depth] = op.shape(), op.dims(1)
     axis = op.axis(op.attr("axis", -1), len(shape) + 1)
     return [(*shape[:axis], maximum(depth, 0), *shape[axis:])]
+
+
+@_rule(
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+    "ReduceSum ReduceSumSquare"
+)
+def _reduction(op: Op) -> list[Shape]:
+    axes, keeps = geometry.reduced_axes(op), op.attr("keepdims", 1)
+    sizes = enumerate(op.shape())
+    return [tuple(1 if i in axes else size for i, size in sizes if keeps or i not in axes)]
+
+
+@_rule("AffineGrid")
+def _affine_grid(op: Op) -> list[Shape]:
+    batch, _, *spatial = _sizes(op, 1)
+    return [(batch, *spatial, len(spatial))]
+
+
+@_rule("TopK")
+def _top_k(op: Op) -> list[Shape]:
+    return [_with(op.shape(), op.axis(op.attr("axis", -1)), *_sizes(op, 1))] * 2
+
+
+@_rule("MaxUnpool")
+def _max_unpool(op: Op) -> list[Shape]:
+    if op.has(2):
+        return [_sizes(op, 2)]
+    return [(*op.shape()[:2], *(window.count for window in geometry.windows(op)))]
+
+
+@_rule("Col2Im")
+def _columns_to_image(op: Op) -> list[Shape]:
+    return [(op.shape()[0], floordiv(op.shape()[1], product(op.ints(2))), *_sizes(op, 1))]
+
+
+@_rule("com.microsoft.MatMulNBits")
+def _matmul_n_bits(op: Op) -> list[Shape]:
+    if not op.shape() or min(op.attr("K", 0), op.attr("N", 0)) < 1:
+        raise op.error("it needs positive K and N, and an input that is not a scalar")
+    return [(*op.shape()[:-1], op.attr("N"))]
 
 
 @_rule("Resize")

@@ -7,10 +7,12 @@ import onnx_ir
 
 from kpad.frontend import geometry
 from kpad.frontend.constants import add_initializer, is_constant
-from kpad.frontend.facts import MAX_CONTENT, Fact, Op, Shape, Unsupported, fact_of
+from kpad.frontend.control_flow import CONTROL_FLOW, ControlFlow
+from kpad.frontend.definitions import DEFINITIONS, apply_definition
+from kpad.frontend.facts import MAX_CONTENT, Fact, Op, Shape, Unsupported, fact_of, set_refusal
 from kpad.frontend.folding import NONDETERMINISTIC
 from kpad.frontend.functions import body_of, splice
-from kpad.frontend.graphs import Names, redirect_uses, remove_node, replace_outputs
+from kpad.frontend.graphs import Names, is_used, redirect_uses, remove_node, replace_outputs
 from kpad.frontend.inference import Inference, attribute_key, tensor_key
 from kpad.symbolic import product
 
@@ -22,9 +24,7 @@ def simplify(model: onnx_ir.Model, expand: Callable[[Op], bool] = lambda op: Fal
 
     A node for which `expand` holds is replaced by its definition in other ops, if it has one.
     """
-    remove_dead_code(model.graph)
-    _Sweep(model, expand).run()
-    remove_dead_code(model.graph)
+    _Sweep(model, model.graph, expand, Inference(model), Names(model.graph)).run()
 
 
 def remove_dead_code(graph: onnx_ir.Graph) -> None:
@@ -36,22 +36,27 @@ def remove_dead_code(graph: onnx_ir.Graph) -> None:
             del graph.initializers[name]
 
 
-def is_used(value: onnx_ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
-
-
 class _Sweep:
-    def __init__(self, model: onnx_ir.Model, expand: Callable[[Op], bool]) -> None:
+    def __init__(
+        self,
+        model: onnx_ir.Model,
+        graph: onnx_ir.Graph,
+        expand: Callable[[Op], bool],
+        inference: Inference,
+        names: Names,
+    ) -> None:
         self._model = model
-        self._graph = model.graph
+        self._graph = graph
         self._expand = expand
-        self._names = Names(model.graph)
-        self._inference = Inference(model)
+        self._inference = inference
+        self._names = names
         self._constants: dict[Hashable, onnx_ir.Value] = {}
         self._nodes: dict[Hashable, onnx_ir.Node] = {}
 
     def run(self) -> None:
+        remove_dead_code(self._graph)
         for value in self._graph.initializers.values():
+            self._inference.record_constant(value)
             tensor = fact_of(value).tensor
             if tensor is not None and tensor.size <= MAX_CONTENT:
                 first = self._constants.setdefault(tensor_key(tensor), value)
@@ -59,18 +64,34 @@ class _Sweep:
                     redirect_uses(value, first)
         for node in self._graph:
             self._visit(node)
+        remove_dead_code(self._graph)
 
     def _visit(self, node: onnx_ir.Node) -> None:
+        set_refusal(node, None)
+        try:
+            self._rewrite(node)
+        except Unsupported as refusal:  # the lowering lists these together
+            set_refusal(node, refusal)
+            for value in node.outputs:
+                self._inference.record(value, Fact())
+
+    def _rewrite(self, node: onnx_ir.Node) -> None:
         op = self._inference.op(node)
-        if not node.domain and op.kind == "CastLike" and (dtype := op.fact(1).dtype):
+        if op.kind in DEFINITIONS:
+            apply_definition(op, self._names)
+            return
+        if op.kind == "CastLike" and (dtype := op.fact(1).dtype):
             node.op_type = "Cast"
             node.resize_inputs(1)
             node.attributes["to"] = onnx_ir.AttrInt64("to", dtype)
             op = self._inference.op(node)
-        if not node.domain and op.kind == "If" and op.fact(0).tensor is not None:
+        if op.kind == "If" and op.fact(0).tensor is not None:
             self._splice(node, op.attr("then_branch" if op.array(0).all() else "else_branch"))
             return
-        facts = self._inference.infer(op)
+        if op.kind in CONTROL_FLOW:
+            facts = ControlFlow(op, self._inference, self._simplify_body).results()
+        else:
+            facts = self._inference.infer(op)
         for value, fact in zip(node.outputs, facts, strict=True):
             self._inference.record(value, fact)
         if op.kind == "Identity" and node.outputs[0].is_graph_output():
@@ -79,14 +100,17 @@ class _Sweep:
             replace_outputs(
                 node, [self._constant(*p) for p in zip(node.outputs, facts, strict=True)]
             )
-        elif not node.domain and _changes_nothing(op, facts[0]):
+        elif _changes_nothing(op, facts[0]):
             replace_outputs(node, node.inputs[:1])
         elif self._expand(op) and (body := body_of(op, self._model)) is not None:
             self._splice(node, body)
         else:
-            if not node.domain and op.kind == "Reshape":
+            if op.kind == "Reshape":
                 self._make_target_constant(op, facts[0].shape)
             self._merge_with_twin(node)
+
+    def _simplify_body(self, body: onnx_ir.Graph) -> None:
+        _Sweep(self._model, body, self._expand, self._inference, self._names).run()
 
     def _splice(self, node: onnx_ir.Node, body: onnx_ir.Graph) -> None:
         for value in splice(node, body, self._names):

@@ -8,9 +8,8 @@ from typing import Any
 import onnx_ir as ir
 
 from kpad.frontend import simplify
-from kpad.frontend.graphs import remove_node
+from kpad.frontend.graphs import is_used, remove_node
 from kpad.fusions.builder import Builder, Workspace
-from kpad.fusions.guards import is_used
 from kpad.fusions.registry import RULES
 from kpad.fusions.rule import Declined, Op, Readers, Rule, Stage
 

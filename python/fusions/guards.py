@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from kpad.frontend import constant_of, is_constant
 from kpad.frontend.constants import SMALL
+from kpad.frontend.graphs import is_used
 from kpad.fusions.rule import Declined
 from kpad.weights import Array
 
@@ -47,10 +48,6 @@ def is_op(node: ir.Node | None, kinds: str) -> bool:
 def producer(value: ir.Value | None, kinds: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if is_op(node, kinds) else None
-
-
-def is_used(value: ir.Value) -> bool:
-    return value.is_graph_output() or bool(value.uses())
 
 
 def only_user(value: ir.Value) -> ir.Node | None:

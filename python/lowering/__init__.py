@@ -2,5 +2,6 @@
 
 from kpad.lowering.graph import Lowered, lower
 from kpad.lowering.mlir import lower_mlir, read_mlir
+from kpad.lowering.refusals import UnsupportedNodes
 
-__all__ = ["Lowered", "lower", "lower_mlir", "read_mlir"]
+__all__ = ["Lowered", "UnsupportedNodes", "lower", "lower_mlir", "read_mlir"]

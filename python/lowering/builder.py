@@ -1,10 +1,11 @@
 """Builds linalg ops on `Tensor`s."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import flow, linalg, tensor
+from iree.compiler.dialects import cf, flow, linalg, tensor
 from onnx_ir import DataType
 
 from kpad.frontend.facts import Shape
@@ -27,6 +28,29 @@ class Builder:
         self.weights = Weights()
         self.parameters: dict[ir.Value, str] = {}  # to keys of `weights`
         self.cache: dict[Hashable, ir.Value] = {}  # tensors that were stored in some order
+        self.module: ir.Operation = block.owner.operation.parent
+        self._faults: list[tuple[Tensor, str]] = []
+
+    @contextmanager
+    def scope(self, block: ir.Block) -> Iterator[None]:
+        """Builds a branch or a loop's body, whose values cannot be used outside it."""
+        outer = self.cache, self._faults
+        self.cache, self._faults = dict(self.cache), []
+        try:
+            with self.sizes.scope(block):
+                yield
+                self.check_faults()
+        finally:
+            self.cache, self._faults = outer
+
+    def fail_if(self, fault: Tensor, cause: str) -> None:
+        """Makes the call fail if a scalar is not 0. Work goes on until the end of the block."""
+        self._faults.append((fault, f"{self.sizes.subject}: {cause}"))
+
+    def check_faults(self) -> None:
+        """Reading a result waits for the device, so all are read together."""
+        for fault, message in self._faults:
+            cf.AssertOp(self.read(fault, []).equals(0).value, message)
 
     def dynamic(self, dims: Sequence[Dim]) -> list[ir.Value]:
         return [self.sizes.value(dim) for dim in dims if not isinstance(dim, int)]

@@ -1,24 +1,28 @@
 """Lowers a whole graph to `func.func @main`."""
 
 import itertools
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import onnx
 import onnx_ir
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
 import kpad.lowering.ops  # noqa: F401
 from kpad.errors import Error
-from kpad.frontend.facts import Fact, Op, Unsupported, fact_of
-from kpad.frontend.graphs import describe
+from kpad.frontend.facts import Fact, Op, Unsupported, fact_of, refusal_of
+from kpad.frontend.graphs import describe, is_used, subgraphs
+from kpad.frontend.ordering import order_for_memory
 from kpad.frontend.reader import inline_functions
-from kpad.frontend.simplifier import is_used, simplify
+from kpad.frontend.simplifier import simplify
+from kpad.ir.ops import find_ops
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.known import known_tensor
-from kpad.lowering.leftovers import Leftovers
-from kpad.lowering.rules import RULES, Call
+from kpad.lowering.refusals import list_refusals
+from kpad.lowering.rules import RULES, Call, is_known_kind
 from kpad.lowering.scalars import INDEX, SUPPORTED
 from kpad.lowering.signature import ENTRY, signature_of
 from kpad.lowering.tensors import Tensor, filled, natural, tensor_type
@@ -40,6 +44,7 @@ def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
     inline_functions(model)
     simplify(model, expand=_has_no_rule)
     graph = model.graph
+    order_for_memory(graph)
     for value in graph.inputs:
         if value.dtype not in SUPPORTED:
             raise Error(f"input '{value.name}' has the type {value.dtype}, which is not supported")
@@ -54,9 +59,8 @@ def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
             func.ReturnOp(results)
         kind = ir.FunctionType.get(inputs, [result.type for result in results])
         function.attributes["function_type"] = ir.TypeAttr.get(kind)
-        lowering.finish()
         builder = lowering.builder
-        weights = builder.weights.only(_remove_dead_ops(block, builder.parameters))
+        weights = builder.weights.only(_remove_dead_ops(function.operation, builder.parameters))
         try:
             module.operation.verify()
         except ir.MLIRError as error:
@@ -65,7 +69,7 @@ def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
 
 
 def _has_no_rule(op: Op) -> bool:
-    return bool(op.node.domain) or op.kind not in RULES
+    return op.kind not in RULES
 
 
 def _type_of(fact: Fact) -> ir.Type:
@@ -73,12 +77,14 @@ def _type_of(fact: Fact) -> ir.Type:
     return tensor_type(fact.shape, fact.dtype)
 
 
-def _remove_dead_ops(block: ir.Block, parameters: dict[ir.Value, str]) -> list[str]:
+def _remove_dead_ops(function: ir.Operation, parameters: dict[ir.Value, str]) -> list[str]:
     """Returns the keys of the weights that are still used."""
     keys = []
-    for op in reversed(list(block.operations)):
+    for op in reversed(find_ops(function)):
         results = list(op.results)
-        if results and not any(next(iter(result.uses), None) for result in results):
+        # A loop or a branch may hold a check.
+        is_pure = results and not op.name.startswith("scf.")
+        if is_pure and not any(next(iter(result.uses), None) for result in results):
             op.erase()
         elif op.name == "flow.tensor.constant" and results[0] in parameters:
             keys.append(parameters[results[0]])
@@ -93,9 +99,9 @@ class _GraphLowering:
     def __init__(self, model: onnx_ir.Model, block: ir.Block) -> None:
         self.builder = Builder(block)
         self._graph = model.graph
-        self._leftovers = Leftovers(model)
-        self._tensors: dict[onnx_ir.Value, Tensor] = {}
-        self._refused: dict[onnx_ir.Node, str] = {}
+        self.is_nested = False
+        self._tensors: ChainMap[onnx_ir.Value, Tensor] = ChainMap()
+        self._refused: dict[onnx_ir.Node, Unsupported] = {}
         self._counter = itertools.count(_FIRST_OWN_SYMBOL)
         for value, argument in zip(self._graph.inputs, block.arguments, strict=True):
             fact = fact_of(value)
@@ -105,102 +111,110 @@ class _GraphLowering:
             self._tensors[value] = filled(0, fact.dtype, fact.shape) if 0 in fact.shape else lowered
 
     def run(self) -> list[ir.Value]:
-        for node in self._graph:
+        for value in self._graph.inputs:
+            self.bind_parts(value)
+        self._lower_nodes(self._graph)
+        if self._refused:
+            raise list_refusals(self._graph, self._refused)
+        results = [self._result(value) for value in self._graph.outputs]
+        self.builder.check_faults()
+        return results
+
+    def run_body(self, body: onnx_ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """An input given as None is made from its fact."""
+        outer = self._tensors, self.is_nested, self.builder.sizes.subject
+        self._tensors, self.is_nested = self._tensors.new_child(), True
+        try:
+            for value, given in zip(body.inputs, inputs, strict=True):
+                if given is not None:
+                    self._define(value, given)
+            self._lower_nodes(body)
+            return [self.tensor(value) for value in body.outputs]
+        finally:
+            self._tensors, self.is_nested, self.builder.sizes.subject = outer
+
+    def _lower_nodes(self, graph: onnx_ir.Graph) -> None:
+        for node in graph:
             self.builder.sizes.subject = describe(node)
             with ir.Location.name(node.name or node.op_type):
                 try:
                     self._lower_node(node)
                 except Unsupported as cause:
-                    self._refused[node] = str(cause)
+                    self._refused[node] = cause
+                    self._refuse_unknown_kinds(node)
                 except _Blocked:
-                    if node.domain or node.op_type not in RULES:
-                        self._refuse_unless_leftover(node)
-        if self._refused:
-            self.finish()
-        return [self._result(value) for value in self._graph.outputs]
+                    self._refuse_unknown_kinds(node)
 
-    def _refuse_unless_leftover(self, node: onnx_ir.Node) -> None:
-        try:
-            self._leftovers.check_kind(node)
-        except Unsupported as cause:
-            self._refused[node] = str(cause)
+    def _refuse_unknown_kinds(self, node: onnx_ir.Node) -> None:
+        """What can be said of a node whose inputs are not known, and of the nodes inside it."""
+        for each in (node, *(inner for body in subgraphs(node) for inner in body.all_nodes())):
+            if not is_known_kind(each.domain, each.op_type):
+                self._refused.setdefault(each, _unknown_kind(each))
 
     def _result(self, value: onnx_ir.Value) -> ir.Value:
         producer = value.producer()
         with ir.Location.name((producer.name if producer else value.name) or ENTRY):
             if fact_of(value).dtype not in SUPPORTED:
                 raise Error(
-                    f"output '{value.name}' has the type {value.dtype}, which is not supported"
+                    f"output '{value.name}' has the type {value.type}, which is not supported"
                 )
-            return views.arrange(self.builder, self._tensor(value)).value
+            return views.arrange(self.builder, self.tensor(value)).value
 
-    def finish(self) -> None:
-        """Fills in the leftover nodes, or raises one error for all that cannot be lowered."""
-        self._refused |= self._leftovers.resolve()
-        groups: dict[tuple[str, str], list[str]] = {}
-        for node, cause in self._refused.items():
-            kind = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
-            groups.setdefault((kind, cause), []).append(f"'{node.name}'")
-        lines = [
-            f"{kind} at node{'s' * (len(names) > 1)} {', '.join(names)}: {cause}"
-            for (kind, cause), names in groups.items()
-        ]
-        if lines:
-            raise Error("\n  ".join(["the model has unsupported nodes:", *lines]))
-
-    def _tensor(self, value: onnx_ir.Value) -> Tensor:
+    def tensor(self, value: onnx_ir.Value) -> Tensor:
+        if self._is_missing(value):
+            raise _Blocked
         if value not in self._tensors:
-            fact = fact_of(value)
-            if fact.tensor is None and fact.content is None:
-                raise _Blocked
-            self._tensors[value] = known_tensor(self.builder, fact)
+            self._tensors[value] = known_tensor(self.builder, fact_of(value))
         return self._tensors[value]
 
     def _lower_node(self, node: onnx_ir.Node) -> None:
         facts = [fact_of(value) for value in node.outputs if is_used(value)]
         if all(fact.tensor is not None or fact.content is not None for fact in facts):
             return  # made from the fact, where something needs it as a tensor
-        op, sizes = Call(node, self._counter, self._tensor), self.builder.sizes
-        if self._refused and any(self._is_missing(value) for value in node.inputs):
+        op, sizes = Call(node, self._counter, self), self.builder.sizes
+        if self._refused and any(value and self._is_missing(value) for value in node.inputs):
             raise _Blocked
-        rule = None if node.domain else RULES.get(node.op_type)
-        if rule is None:
-            self._leftovers.check_kind(node)
+        if (refusal := refusal_of(node)) and any(fact.shape is None for fact in facts):
+            raise refusal
+        if op.kind not in RULES:
+            raise _unknown_kind(node)
         for fact in facts:
             if fact.dtype not in SUPPORTED and fact.dtype is not None:
                 raise Unsupported(f"the type {fact.dtype} is not supported")
-        self._bind_parts(op)
         for fact in facts:
             for axis, dim in enumerate(fact.shape or ()):
                 sizes.require_at_most(0, dim, f"its input is too small on axis {axis}")
         results: Tensor | Sequence[Tensor]
-        if all(fact.size == 0 for fact in facts) and node.op_type != "Reshape":
+        if (
+            all(fact.size == 0 and sizes.are_bound(fact.shape or ()) for fact in facts)
+            and op.kind != "Reshape"
+        ):
             every = map(fact_of, node.outputs)
             results = [filled(0, fact.dtype or INDEX, fact.shape or ()) for fact in every]
-        elif rule is not None:
-            results = rule(self.builder, op)
         else:
-            results = self._leftovers.add(self.builder, op)
+            results = RULES[op.kind](self.builder, op)
         listed = [results] if isinstance(results, Tensor) else results
         for value, result in zip(node.outputs, listed, strict=False):
             if is_used(value):
                 self._define(value, result)
 
-    def _is_missing(self, value: onnx_ir.Value | None) -> bool:
-        return value is not None and value not in self._tensors and fact_of(value).tensor is None
+    def _is_missing(self, value: onnx_ir.Value) -> bool:
+        fact = fact_of(value)
+        if value in self._tensors or fact.tensor is not None:
+            return False
+        return fact.content is None or not self.builder.sizes.are_bound(list(fact.content.flat))
 
-    def _bind_parts(self, op: Call) -> None:
-        """Reads the integers that the node turns into sizes."""
-        b = self.builder
-        for position, fact in enumerate(op.facts):
-            for offset, (above, below) in enumerate(fact.parts if fact else ()):
-                if b.sizes.is_unbound(above):
-                    numbers = views.reshape(b, op[position], [len(op.fact(position).parts)])
-                    # The bound keeps "to the end" from overflowing the arithmetic on sizes.
-                    element = b.read(numbers, [b.sizes.scalar(offset)])
-                    number = element.to(INDEX).clamp(-(2**48), 2**48)
-                    b.sizes.bind(above, number.max(0).value)
-                    b.sizes.bind(below, (-number).max(0).value)
+    def bind_parts(self, value: onnx_ir.Value) -> None:
+        """Reads the integers that some node turns into sizes."""
+        b, parts = self.builder, fact_of(value).parts
+        for offset, (above, below) in enumerate(parts):
+            if b.sizes.is_unbound(above):
+                numbers = views.reshape(b, self.tensor(value), [len(parts)])
+                element = b.read(numbers, [b.sizes.scalar(offset)])
+                # The bound keeps "to the end" from overflowing the arithmetic on sizes.
+                number = element.to(INDEX).clamp(-(2**48), 2**48)
+                b.sizes.bind(above, number.max(0).value)
+                b.sizes.bind(below, (-number).max(0).value)
 
     def _define(self, value: onnx_ir.Value, result: Tensor) -> None:
         shape, sizes = fact_of(value).shape, self.builder.sizes
@@ -210,3 +224,10 @@ class _GraphLowering:
             if sizes.is_unbound(name):
                 sizes.bind(name, sizes.value(dim))
         self._tensors[value] = views.retype(self.builder, result, shape)
+        self.bind_parts(value)
+
+
+def _unknown_kind(node: onnx_ir.Node) -> Unsupported:
+    if node.domain or onnx.defs.has(node.op_type):
+        return Unsupported("kpad has no lowering for this op")
+    return Unsupported("this is not a standard ONNX op")

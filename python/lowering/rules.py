@@ -1,33 +1,52 @@
 """The table of direct lowerings, and the node as a lowering sees it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
+import onnx
 import onnx_ir
 
+from kpad.frontend.definitions import DEFINITIONS
 from kpad.frontend.facts import Op, Shape, Unsupported, fact_of
-from kpad.frontend.simplifier import is_used
+from kpad.frontend.graphs import is_used
 from kpad.lowering.builder import Builder
 from kpad.lowering.tensors import Tensor, filled
+from kpad.symbolic import Dim
+
+
+class Host(Protocol):
+    """The lowering of the graph that a node is in."""
+
+    is_nested: bool
+
+    def tensor(self, value: onnx_ir.Value) -> Tensor: ...
+
+    def bind_parts(self, value: onnx_ir.Value) -> None: ...
+
+    def run_body(self, body: onnx_ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]: ...
 
 
 class Call(Op):
     """`call[i]` is input i, lowered."""
 
-    def __init__(
-        self,
-        node: onnx_ir.Node,
-        counter: Iterator[int],
-        lowered: Callable[[onnx_ir.Value], Tensor],
-    ) -> None:
+    def __init__(self, node: onnx_ir.Node, counter: Iterator[int], host: Host) -> None:
         super().__init__(node, counter)
-        self._lowered = lowered
+        self._host = host
+        self.run_body, self.is_nested = host.run_body, host.is_nested
 
     def __getitem__(self, position: int) -> Tensor:
+        return self._host.tensor(self.value(position))
+
+    def value(self, position: int) -> onnx_ir.Value:
         self.fact(position)
         value = self.node.inputs[position]
         assert value is not None
-        return self._lowered(value)
+        return value
+
+    def dims(self, position: int) -> list[Dim]:
+        dims = super().dims(position)
+        self._host.bind_parts(self.value(position))
+        return dims
 
     def optional(self, position: int, default: float, dtype: onnx_ir.DataType) -> Tensor:
         return self[position] if self.has(position) else filled(default, dtype)
@@ -56,6 +75,7 @@ class Call(Op):
 
 Rule: TypeAlias = Callable[[Builder, Call], Tensor | Sequence[Tensor]]
 RULES: dict[str, Rule] = {}
+_FOLDED = ("Constant", "Optional", "SequenceConstruct", "SequenceEmpty", "Shape", "Size")
 
 
 def lowers(*kinds: str) -> Callable[[Rule], Rule]:
@@ -64,3 +84,14 @@ def lowers(*kinds: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def is_known_kind(domain: str, op_type: str) -> bool:
+    """Whether some form of an op can be lowered: directly, by folding, or through a definition."""
+    kind = f"{domain}.{op_type}" if domain else op_type
+    if kind in RULES or kind in DEFINITIONS or kind in _FOLDED:
+        return True
+    if not onnx.defs.has(op_type, domain):
+        return False
+    schema: Any = onnx.defs.get_schema(op_type, domain)
+    return bool(schema.has_function or schema.has_context_dependent_function)

@@ -1,14 +1,26 @@
 """What the runtime needs to know about a graph's inputs and outputs."""
 
+from collections.abc import Sequence
+
 import onnx_ir
 
-from kpad.frontend.facts import fact_of
+from kpad.frontend.facts import Op, fact_of
+from kpad.frontend.graphs import kind_of
 from kpad.program import Signature, TensorSpec, input_dim_name
 from kpad.symbolic import Dim
 from kpad.weights import Weights
 
 ENTRY = "main"
-_KEEP_ELEMENTS = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+KEEP_ELEMENTS = (
+    "Cast",
+    "Expand",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+)
 
 
 def signature_of(graph: onnx_ir.Graph, weights: Weights) -> Signature:
@@ -40,19 +52,22 @@ def signature_of(graph: onnx_ir.Graph, weights: Weights) -> Signature:
 def _index_limits(graph: onnx_ir.Graph) -> dict[onnx_ir.Value, int]:
     """For each value whose elements all index some static axis, the shortest such axis."""
     limits: dict[onnx_ir.Value, int] = {}
-    for node in reversed(graph):
-        if node.domain or not node.inputs or node.inputs[0] is None:
-            continue
-        data, limit = node.inputs[0], None
-        indices: onnx_ir.Value | None = data
-        if node.op_type in ("Gather", "GatherElements"):
-            shape, indices = fact_of(data).shape, node.inputs[1]
-            limit = shape[node.attributes.get_int("axis", 0)] if shape else None
-        elif node.op_type in _KEEP_ELEMENTS or (node.op_type == "Cast" and _is_integer(data)):
-            limit = limits.get(node.outputs[0]) if _is_integer(node.outputs[0]) else None
-        if isinstance(limit, int) and indices is not None:
-            limits[indices] = min(limit, limits.get(indices, limit))
+    for op in map(Op, graph):
+        if op.kind in ("Gather", "GatherElements") and (indices := op.node.inputs[1]):
+            size, source = op.shape()[op.attr("axis", 0)], source_of(indices)
+            if isinstance(size, int):
+                limits[source] = min(size, limits.get(source, size))
     return limits
+
+
+def source_of(indices: onnx_ir.Value, through: Sequence[str] = KEEP_ELEMENTS) -> onnx_ir.Value:
+    """The earliest value of integers that these kinds of op turn into `indices`."""
+    while (node := indices.producer()) and kind_of(node) in through:
+        source = node.inputs[0]
+        if source is None or not _is_integer(source):
+            break
+        indices = source
+    return indices
 
 
 def _is_integer(value: onnx_ir.Value) -> bool:

@@ -20,7 +20,7 @@ class Sizes:
         self.subject = ""  # the node that a failed check blames
         with self.here:
             self._end_of_top = index_constant(0).owner
-        self._top = ir.InsertionPoint(self._end_of_top)
+        self._top: ir.InsertionPoint | None = ir.InsertionPoint(self._end_of_top)
         self._values: dict[Dim, ir.Value] = {}
         self._symbols: dict[str, ir.Value] = {}
         self._late: set[str] = set()
@@ -29,6 +29,9 @@ class Sizes:
     def is_unbound(self, dim: Dim) -> bool:
         atom = as_atom(dim)
         return atom is not None and not atom.args and atom.text not in self._symbols
+
+    def are_bound(self, dims: Sequence[Dim]) -> bool:
+        return symbols_of(*dims) <= self._symbols.keys()
 
     def bind(self, name: Dim, value: ir.Value) -> None:
         """Gives a value to a symbol that depends on data."""
@@ -40,7 +43,7 @@ class Sizes:
         for axis, dim in enumerate(shape):
             if self.is_unbound(dim):
                 position = self.value(axis)
-                with self._top if at_top else self.here:
+                with (at_top and self._top) or self.here:
                     self._symbols[str(dim)] = tensor.dim(value, position)
                 if not at_top:
                     self._late.add(str(dim))
@@ -88,7 +91,20 @@ class Sizes:
                 cf.AssertOp(test(*operands).value, f"{self.subject}: {cause}")
 
     def _place(self, *dims: Dim) -> ir.InsertionPoint:
-        return self._top if symbols_of(*dims).isdisjoint(self._late) else self.here
+        return (symbols_of(*dims).isdisjoint(self._late) and self._top) or self.here
+
+    @contextmanager
+    def scope(self, block: ir.Block) -> Iterator[None]:
+        """Builds a branch or a loop's body. What is computed or checked there stays there."""
+        outer = self.here, self._top, self._values, self._symbols, self._checked
+        self.here, self._top = ir.InsertionPoint(block), None
+        self._values, self._symbols = dict(self._values), dict(self._symbols)
+        self._checked = set(self._checked)
+        try:
+            with self.here:
+                yield
+        finally:
+            self.here, self._top, self._values, self._symbols, self._checked = outer
 
     @contextmanager
     def inside(self, op: ir.OpView, block: ir.Block) -> Iterator[None]:

@@ -12,7 +12,7 @@ from kpad.frontend.facts import Shape
 from kpad.frontend.geometry import Span
 from kpad.lowering.builder import Builder
 from kpad.lowering.tensors import Order, Tensor, filled, natural, static_sizes, tensor_type
-from kpad.symbolic import Dim, product, total
+from kpad.symbolic import Dim, product, symbols_of, total
 
 
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -39,9 +39,8 @@ def arrange(b: Builder, x: Tensor, order: Order | None = None) -> Tensor:
             b.cache[key] = _regroup(b, x, dims)
         else:
             output = b.empty(dims, x.dtype)
-            b.cache[key] = linalg.transpose(x.value, outs=[output], permutation=permutation).result[
-                0
-            ]
+            moved = linalg.transpose(x.value, outs=[output], permutation=permutation)
+            b.cache[key] = moved.result[0]
     return Tensor(x.dtype, x.shape, b.cache[key], order)
 
 
@@ -59,7 +58,7 @@ def retype(b: Builder, x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if x.uniform is not None:
         return replace(x, shape=tuple(shape))
     x = b.realize(x)
-    value = _cast(x.value, tensor_type(x.stored(shape), x.dtype))
+    value = cast_type(x.value, tensor_type(x.stored(shape), x.dtype))
     return replace(x, shape=tuple(shape), value=value)
 
 
@@ -128,13 +127,13 @@ def _regroup(b: Builder, x: Tensor, target: Sequence[Dim]) -> ir.Value:
     source, value = x.stored(x.shape), x.value
     groups = _groups(source, target) if source and target else []
     if not target:
-        value = _cast(value, tensor_type([1] * len(source), x.dtype))
+        value = cast_type(value, tensor_type([1] * len(source), x.dtype))
     if len(groups) < len(source):
         merged = [product(source[axis] for axis in axes) for axes, _ in groups]
         kind = tensor_type(merged if target else [], x.dtype)
         value = tensor.CollapseShapeOp(kind, value, _reassociation([g for g, _ in groups])).result
     merged = [product(target[axis] for axis in axes) for _, axes in groups]
-    value = _cast(value, tensor_type(merged, x.dtype))
+    value = cast_type(value, tensor_type(merged, x.dtype))
     if len(groups) < len(target):
         spread = target if source else [1] * len(target)
         value = tensor.ExpandShapeOp(
@@ -144,7 +143,7 @@ def _regroup(b: Builder, x: Tensor, target: Sequence[Dim]) -> ir.Value:
             b.dynamic(spread),
             static_sizes(spread),
         ).result
-    return _cast(value, tensor_type(target, x.dtype))
+    return cast_type(value, tensor_type(target, x.dtype))
 
 
 def _reassociation(groups: Sequence[range]) -> ir.ArrayAttr:
@@ -153,7 +152,7 @@ def _reassociation(groups: Sequence[range]) -> ir.ArrayAttr:
     return ir.ArrayAttr.get([ir.ArrayAttr.get(axes) for axes in lists])
 
 
-def _cast(value: ir.Value, kind: ir.Type) -> ir.Value:
+def cast_type(value: ir.Value, kind: ir.Type) -> ir.Value:
     return value if value.type == kind else tensor.CastOp(kind, value).result
 
 
@@ -168,6 +167,10 @@ def take(b: Builder, x: Tensor, spans: Sequence[Span]) -> Tensor:
         return filled(0, x.dtype, shape)
     if x.uniform is not None or (shape == x.shape and all(span.step == 1 for span in spans)):
         return replace(x, shape=shape)
+    if x.weight is not None and not symbols_of(*shape, *(span.start for span in spans)):
+        tails = tuple(slice(span.start, None, span.step) for span in spans)
+        cut = x.weight.then(tuple(spans), lambda data: data[tails][tuple(map(slice, shape))])
+        return replace(x, shape=shape, weight=cut)
     x = b.realize(x)
     if any(span.step < 0 for span in spans):  # tensor.extract_slice only steps forward
         size = b.sizes.scalar
@@ -197,6 +200,33 @@ def take_along(b: Builder, x: Tensor, axis: int, start: Dim, size: Dim) -> Tenso
     spans = [Span(0, whole) for whole in x.shape]
     spans[axis] = Span(start, size)
     return take(b, x, spans)
+
+
+def row(b: Builder, x: Tensor, index: Dim) -> Tensor:
+    return reshape(b, take_along(b, x, 0, index, 1), x.shape[1:])
+
+
+def reverse(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    spans = [Span(n - 1, n, -1) if axis in axes else Span(0, n) for axis, n in enumerate(x.shape)]
+    return take(b, x, spans)
+
+
+def insert(b: Builder, x: Tensor, part: Tensor, axis: int, start: Dim) -> Tensor:
+    """`x` with a range of one axis replaced, in the form that can be done in place."""
+    x = b.realize(x)
+    corner = x.stored([start if other == axis else 0 for other in range(x.rank)])
+    sizes = x.stored(part.shape)
+    op = tensor.InsertSliceOp(
+        arrange(b, part, x.layout).value,
+        x.value,
+        b.dynamic(corner),
+        b.dynamic(sizes),
+        [],
+        static_sizes(corner),
+        static_sizes(sizes),
+        [1] * x.rank,
+    )
+    return replace(x, value=op.result)
 
 
 def pad(b: Builder, x: Tensor, amounts: Sequence[tuple[Dim, Dim]], filler: Tensor) -> Tensor:

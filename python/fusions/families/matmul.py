@@ -32,6 +32,7 @@ def gemm_transpose(
 ) -> Replacement:
     """One Gemm, with transA and transB set. A transposed result swaps the operands and transposes
     the bias."""
+    require(rank(op.result) == 2, "the product is not a matrix")
     if gemm is None:
         (a, flip_a), (b, flip_b) = _side(op.root, 0), _side(op.root, 1)
         return op.like(op.root, a, b, optional(op.root, 2), transA=flip_a, transB=flip_b)

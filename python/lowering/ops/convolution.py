@@ -1,5 +1,6 @@
 """Convolution as one channels-last contraction."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,11 +13,11 @@ from kpad.lowering.ops.matmul import contract
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import Scalar, working_type
 from kpad.lowering.tensors import Tensor, channels_last, filled, natural
-from kpad.lowering.views import arrange, conform, pad, permute, reshape, take
-from kpad.symbolic import Dim, maximum
+from kpad.lowering.views import arrange, conform, pad, permute, reshape, reverse, take
+from kpad.symbolic import Dim, ceildiv, maximum, product
 
 
-def padded_for(b: Builder, x: Tensor, spatial: Sequence[Window], filler: float) -> Tensor:
+def padded_for(b: Builder, x: Tensor, spatial: Sequence[Window], filler: Tensor) -> Tensor:
     """`x`, channels last, with room for every window."""
     amounts: list[tuple[Dim, Dim]] = [(0, 0), (0, 0)]
     for axis, (size, window) in enumerate(zip(x.shape[2:], spatial, strict=True), 2):
@@ -26,7 +27,7 @@ def padded_for(b: Builder, x: Tensor, spatial: Sequence[Window], filler: float) 
         is_covered = not isinstance(reach, int) and window.count == _plain_count(size, window)
         after = window.after if is_covered else maximum(window.after, reach)
         amounts.append((window.before, maximum(after, 0)))
-    return pad(b, arrange(b, x, channels_last(x.rank)), amounts, filled(filler, x.dtype))
+    return pad(b, arrange(b, x, channels_last(x.rank)), amounts, filler)
 
 
 def _plain_count(size: Dim, window: Window) -> Dim:
@@ -42,7 +43,13 @@ def window_indices(spatial: Sequence[Window], first_tap: int) -> list[Index]:
 
 
 def convolve(
-    b: Builder, op: Call, x: Tensor, filters: Tensor, spatial: Sequence[Window], dtype: DataType
+    b: Builder,
+    op: Call,
+    x: Tensor,
+    filters: Tensor,
+    spatial: Sequence[Window],
+    dtype: DataType,
+    filler: Tensor | None = None,
 ) -> Tensor:
     groups, (count, depth, *taps) = op.attr("group", 1), filters.shape
     if not isinstance(count, int) or not isinstance(depth, int):
@@ -51,7 +58,7 @@ def convolve(
         raise op.error(f"{count} filters do not divide into {groups} groups")
     cause = f"its input must have {depth * groups} channels"
     x = conform(b, x, (x.shape[0], depth * groups, *x.shape[2:]), cause)
-    x = padded_for(b, x, spatial, 0)
+    x = padded_for(b, x, spatial, filler or filled(0, x.dtype))
     rank = len(spatial)
     outer = [x.shape[0], *(window.count for window in spatial)]
     positions = range(1, rank + 1)
@@ -109,12 +116,45 @@ def _conv(b: Builder, op: Call) -> Tensor:
 
 @lowers("ConvTranspose")
 def _conv_transpose(b: Builder, op: Call) -> Tensor:
+    spatial = windows(op)
+    has_phases = all(w.dilation == 1 and w.size % w.stride == 0 for w in spatial)
+    return _finish(b, op, (_by_phases if has_phases else _by_spreading)(b, op, spatial))
+
+
+def _by_phases(b: Builder, op: Call, spatial: Sequence[Window]) -> Tensor:
+    """The outputs at one offset within the strides are a plain convolution with some of the taps.
+    One convolution computes every offset as channels, which are then interleaved."""
+    x, groups, rank = op[0], op.attr("group", 1), len(spatial)
+    depth, per_group = op[1].shape[0] // groups, op[1].shape[1]
+    strides, taps = [w.stride for w in spatial], [w.size // w.stride for w in spatial]
+    split = reshape(b, op[1], (groups, depth, per_group, *_interleaved(taps, strides)))
+    moved = permute(split, [0, *range(4, split.rank, 2), 2, 1, *range(3, split.rank, 2)])
+    filters = reshape(b, moved, (groups * product(strides) * per_group, depth, *taps))
+    counts = [ceildiv(w.before + w.count, w.stride) for w in spatial]
+    plain = [Window(size, 1, 1, size - 1, 0, n) for size, n in zip(taps, counts, strict=True)]
+    filters = reverse(b, filters, range(2, filters.rank))
+    y = convolve(b, op, x, filters, plain, working_type(op.result_type))
+    y = reshape(b, y, (x.shape[0], groups, *strides, per_group, *counts))
+    places = _interleaved(range(rank + 3, y.rank), range(2, rank + 2))
+    y = arrange(b, permute(y, [0, 1, rank + 2, *places]), (0, *range(3, y.rank), 1, 2))
+    y = reshape(b, y, (x.shape[0], groups * per_group, *map(operator.mul, counts, strides)))
+    return take(
+        b, y, [*(Span(0, n) for n in y.shape[:2]), *(Span(w.before, w.count) for w in spatial)]
+    )
+
+
+def _interleaved(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    return [item for pair in zip(first, second, strict=True) for item in pair]
+
+
+def _by_spreading(b: Builder, op: Call, spatial: Sequence[Window]) -> Tensor:
     """A convolution, with the filter mirrored, over the input spread out by the strides."""
-    x, spatial, groups = op[0], windows(op), op.attr("group", 1)
+    x, groups = op[0], op.attr("group", 1)
     channels, per_group, *taps = op[1].shape
     split = reshape(b, op[1], (groups, channels // groups, per_group, *taps))
     swapped = permute(split, [0, 2, 1, *range(3, split.rank)])
-    filters = _mirrored(b, reshape(b, swapped, (groups * per_group, channels // groups, *taps)))
+    filters = reshape(b, swapped, (groups * per_group, channels // groups, *taps))
+    filters = reverse(b, filters, range(2, filters.rank))
 
     def spread(at: Sequence[Scalar]) -> Scalar:
         source, hits = list(at[:2]), []
@@ -130,12 +170,4 @@ def _conv_transpose(b: Builder, op: Call) -> Tensor:
     shape = (*x.shape[:2], *(window.count + window.extent - 1 for window in spatial))
     dense = b.generate(shape, x.dtype, spread, channels_last(x.rank))
     plain = [replace(window, stride=1, before=0, after=0) for window in spatial]
-    return _finish(b, op, convolve(b, op, dense, filters, plain, working_type(op.result_type)))
-
-
-def _mirrored(b: Builder, filters: Tensor) -> Tensor:
-    if filters.weight is not None:
-        flip = (slice(None),) * 2 + (slice(None, None, -1),) * (filters.rank - 2)
-        return replace(filters, weight=filters.weight.then("mirror", lambda data: data[flip]))
-    spans = [Span(0, size) for size in filters.shape[:2]]
-    return take(b, filters, spans + [Span(size - 1, size, -1) for size in filters.shape[2:]])
+    return convolve(b, op, dense, filters, plain, working_type(op.result_type))

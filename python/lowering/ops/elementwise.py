@@ -9,7 +9,7 @@ from kpad.frontend.facts import Unsupported
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Body, Builder
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import F64, Scalar
+from kpad.lowering.scalars import BOOL, F64, Scalar
 from kpad.lowering.tensors import Tensor
 from kpad.lowering.views import reshape
 
@@ -133,6 +133,17 @@ def _elementwise(b: Builder, op: Call) -> Tensor:
 @lowers("Cast")
 def _cast(b: Builder, op: Call) -> Tensor:
     return b.cast(op[0], op.result_type)
+
+
+@lowers("BitCast")
+def _bit_cast(b: Builder, op: Call) -> Tensor:
+    def body(x: Scalar) -> Scalar:
+        # A bool is one bit here and a byte in ONNX.
+        return (
+            x.to(op.result_type) if BOOL in (x.dtype, op.result_type) else x.bitcast(op.result_type)
+        )
+
+    return b.map(body, op[0], dtype=op.result_type, widen=False)
 
 
 @lowers("Clip")

@@ -1,27 +1,66 @@
-"""Ops that read at indices taken from a tensor. An index out of range is clamped."""
+"""Ops that read at indices taken from a tensor.
 
-from collections.abc import Sequence
+An index out of range is clamped, so that nothing stray is read, and then fails the call.
+"""
 
+from collections.abc import Callable, Sequence
+
+from kpad.frontend.facts import Op, Unsupported, fact_of
 from kpad.frontend.folding import check_indices
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
+from kpad.lowering.ops.reductions import reduce
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import I64, INDEX, Scalar
+from kpad.lowering.scalars import I32, I64, INDEX, Scalar
+from kpad.lowering.signature import KEEP_ELEMENTS, source_of
 from kpad.lowering.tensors import Tensor, natural
-from kpad.symbolic import Dim, minimum, product
+from kpad.symbolic import Dim, is_nonnegative, minimum, product
 
 
-def _wrapped(b: Builder, index: Scalar, size: Dim) -> Scalar:
+def wrapped(b: Builder, index: Scalar, size: Dim) -> Scalar:
     index = index.to(INDEX)
     return (
         (index < 0).select(index + b.sizes.scalar(size), index).clamp(0, b.sizes.scalar(size - 1))
     )
 
 
+def in_range(b: Builder, indices: Tensor, start: Dim, end: Dim, cause: str) -> None:
+    def body(index: Scalar, fault: Scalar) -> Scalar:
+        index = index.to(INDEX)
+        return fault.max(((index < b.sizes.scalar(start)) | (index >= b.sizes.scalar(end))).to(I32))
+
+    b.fail_if(reduce(b, indices, natural(indices.rank), body, 0, I32), cause)
+
+
+def _is_known_in_range(op: Call, size: Dim) -> bool:
+    """Because the runtime checks that input, or because the indices come from a constant."""
+    if not isinstance(size, int):
+        return False
+    if source_of(op.value(1)).is_graph_input():
+        return op.kind.startswith("Gather") and not op.is_nested
+    table = fact_of(source_of(op.value(1), (*KEEP_ELEMENTS, "Slice", "Tile"))).tensor
+    return table is not None and bool(((-size <= table.numpy()) & (table.numpy() < size)).all())
+
+
+def _end_of_range(op: Call) -> Dim | None:
+    """One past the last index, if they count up in a way that the shapes alone decide."""
+    node = source_of(op.value(1)).producer()
+    if node is None or (maker := Op(node)).kind != "Range":
+        return None
+    if any(fact and fact.tensor is None and fact.content is None for fact in maker.facts):
+        return None
+    return maker.dims(1)[0] if maker.dims(2) == [1] and is_nonnegative(maker.dims(0)[0]) else None
+
+
 def _check_axis(b: Builder, op: Call, axis: int) -> None:
     size, cause = op[0].shape[axis], f"an index is out of range for axis {axis}"
     if op.fact(1).tensor is None:
-        b.sizes.require_at_most(minimum(product(op.shape(1)), 1), size, cause)
+        has_any = minimum(product(op.shape(1)), 1)
+        b.sizes.require_at_most(has_any, size, cause)
+        if (end := _end_of_range(op)) is not None:
+            b.sizes.require_at_most(end * has_any, size, cause)
+        elif not _is_known_in_range(op, size):
+            in_range(b, op[1], -size, size, cause)
     elif (indices := op.array(1)).size:
         check_indices(op, indices, size)
         b.sizes.require_at_most(max(int(indices.max()) + 1, -int(indices.min())), size, cause)
@@ -38,14 +77,13 @@ def _gather(b: Builder, op: Call) -> Tensor:
     end = axis + op[1].rank
 
     def element(at: Sequence[Scalar], index: Scalar) -> Scalar:
-        return b.read(x, [*at[:axis], _wrapped(b, index, x.shape[axis]), *at[end:]])
+        return b.read(x, [*at[:axis], wrapped(b, index, x.shape[axis]), *at[end:]])
 
     return b.generate(op.result_shape, x.dtype, element, inputs=[(op[1], range(axis, end))])
 
 
-@lowers("GatherElements")
-def _gather_elements(b: Builder, op: Call) -> Tensor:
-    x, indices, axis = op[0], op[1], op.axis(op.attr("axis", 0))
+def check_elementwise_indices(b: Builder, op: Call, axis: int) -> None:
+    x, indices = op[0], op[1]
     _check_axis(b, op, axis)
     b.sizes.require_equal(indices.rank, x.rank, "its data and indices differ in rank")
     for other in natural(x.rank):
@@ -53,34 +91,57 @@ def _gather_elements(b: Builder, op: Call) -> Tensor:
             cause = f"its indices are longer than its data on axis {other}"
             b.sizes.require_at_most(indices.shape[other], x.shape[other], cause)
 
+
+@lowers("GatherElements")
+def _gather_elements(b: Builder, op: Call) -> Tensor:
+    x, indices, axis = op[0], op[1], op.axis(op.attr("axis", 0))
+    check_elementwise_indices(b, op, axis)
+
     def element(at: Sequence[Scalar], index: Scalar) -> Scalar:
-        return b.read(x, [*at[:axis], _wrapped(b, index, x.shape[axis]), *at[axis + 1 :]])
+        return b.read(x, [*at[:axis], wrapped(b, index, x.shape[axis]), *at[axis + 1 :]])
 
     return b.generate(indices.shape, x.dtype, element, inputs=[(indices, natural(x.rank))])
 
 
+def checked_tuples(
+    b: Builder, op: Call, first_axis: int
+) -> tuple[int, Callable[[Sequence[Scalar]], list[Scalar]]]:
+    """The length of the index tuples in input 1, and a function that reads one."""
+    indices, depth = op[1], op[1].shape[-1]
+    if not isinstance(depth, int):
+        raise Unsupported("the last axis of its indices must have a static size")
+    if first_axis + depth > op[0].rank:
+        raise op.error("its index tuples are longer than its data has axes")
+    sizes = op[0].shape[first_axis : first_axis + depth]
+    for position, size in enumerate(sizes):
+        cause = f"an index is out of range for axis {first_axis + position}"
+        b.sizes.require_at_most(minimum(product(indices.shape), 1), size, cause)
+        if op.fact(1).tensor is not None and isinstance(size, int):
+            check_indices(op, op.array(1)[..., position], size)
+        else:
+            column = views.take_along(b, indices, indices.rank - 1, position, 1)
+            in_range(b, column, -size, size, cause)
+
+    def pick(at: Sequence[Scalar]) -> list[Scalar]:
+        return [
+            wrapped(b, b.read(indices, [*at, b.sizes.scalar(position)]), size)
+            for position, size in enumerate(sizes)
+        ]
+
+    return depth, pick
+
+
 @lowers("GatherND")
 def _gather_nd(b: Builder, op: Call) -> Tensor:
-    x, indices, shared = op[0], op[1], op.attr("batch_dims", 0)
-    lead, depth = indices.rank - 1, indices.shape[-1]
-    if not isinstance(depth, int):
-        raise op.error("the last axis of its indices must have a static size")
+    x, outer, shared = op[0], op[1].shape[:-1], op.attr("batch_dims", 0)
     for axis in range(shared):
-        b.sizes.require_equal(x.shape[axis], indices.shape[axis], "its batch axes differ")
-    indexed = x.shape[shared : shared + depth]
-    for size in indexed:
-        b.sizes.require_at_most(
-            minimum(product(indices.shape), 1), size, "an indexed axis is empty"
-        )
+        b.sizes.require_equal(x.shape[axis], outer[axis], "its batch axes differ")
+    depth, pick = checked_tuples(b, op, shared)
 
     def element(at: Sequence[Scalar]) -> Scalar:
-        picked = [
-            _wrapped(b, b.read(indices, [*at[:lead], b.sizes.scalar(position)]), size)
-            for position, size in enumerate(indexed)
-        ]
-        return b.read(x, [*at[:shared], *picked, *at[lead:]])
+        return b.read(x, [*at[:shared], *pick(at[: len(outer)]), *at[len(outer) :]])
 
-    return b.generate((*indices.shape[:-1], *x.shape[shared + depth :]), x.dtype, element)
+    return b.generate((*outer, *x.shape[shared + depth :]), x.dtype, element)
 
 
 @lowers("OneHot")

@@ -11,7 +11,7 @@ from kpad.lowering.builder import Access, Builder, Index, broadcast_indices
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import Scalar, working_type
 from kpad.lowering.tensors import Tensor
-from kpad.lowering.views import agreed, conform
+from kpad.lowering.views import agreed, conform, permute
 from kpad.symbolic import Dim
 
 
@@ -73,14 +73,16 @@ def _matmul(b: Builder, op: Call) -> Tensor:
     return b.cast(matmul(b, op, op[0], op[1], working_type(op.result_type)), op.result_type)
 
 
+def _transposed(x: Tensor) -> Tensor:
+    axes = range(x.rank)
+    return permute(x, [*axes[:-2], *reversed(axes[-2:])])
+
+
 @lowers("Gemm")
 def _gemm(b: Builder, op: Call) -> Tensor:
-    left_k, right_k = 1 - op.attr("transA", 0), op.attr("transB", 0)
-    depth = agreed(op[0].shape[left_k], op[1].shape[right_k])
-    left, right = _with_size(b, op[0], left_k, depth), _with_size(b, op[1], right_k, depth)
-    loops = [left.shape[1 - left_k], right.shape[1 - right_k], depth]
-    inputs = [(left, [0, 2] if left_k else [2, 0]), (right, [1, 2] if right_k else [2, 1])]
-    result = contract(b, loops, inputs, [0, 1], working_type(op.result_type))
+    left = _transposed(op[0]) if op.attr("transA", 0) else op[0]
+    right = _transposed(op[1]) if op.attr("transB", 0) else op[1]
+    result = matmul(b, op, left, right, working_type(op.result_type))
     alpha, beta = op.attr("alpha", 1.0), op.attr("beta", 1.0)
 
     def scaled(x: Scalar, factor: float) -> Scalar:

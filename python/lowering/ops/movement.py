@@ -23,8 +23,6 @@ def _identity(b: Builder, op: Call) -> list[Tensor]:
 
 @lowers("Flatten", "Unsqueeze")
 def _reshape_to_result(b: Builder, op: Call) -> Tensor:
-    if op.kind == "Unsqueeze":
-        op.ints(1)  # the axes must be constant
     return views.reshape(b, op[0], op.result_shape)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from iree.compiler.dialects import linalg
 
-from kpad.frontend.facts import Unsupported, fact_of
+from kpad.frontend.facts import fact_of
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Builder
 from kpad.lowering.ops.reductions import keep_axes, largest, mean, position_of, root, sum_of
@@ -106,15 +106,29 @@ def _group_normalization(b: Builder, op: Call) -> Tensor:
 
 
 @lowers("BatchNormalization")
-def _batch_normalization(b: Builder, op: Call) -> Tensor:
-    if op.attr("training_mode", 0):
-        raise Unsupported("training mode is not supported")
-
+def _batch_normalization(b: Builder, op: Call) -> list[Tensor]:
     def body(x: Scalar, *parameters: Scalar) -> Scalar:
         scale, bias, center, variance = (parameter.to(x.dtype) for parameter in parameters)
         return (x - center) * (scale / f.sqrt(variance + op.attr("epsilon", 1e-5))) + bias
 
-    return b.map(body, op[0], *(_per_channel(b, op, position) for position in range(1, 5)))
+    x, parameters = op[0], [_per_channel(b, op, position) for position in range(1, 5)]
+    if not op.attr("training_mode", 0):
+        return [b.map(body, x, *parameters)]
+    axes, momentum = (
+        [axis for axis in natural(x.rank) if axis != 1],
+        float(op.attr("momentum", 0.9)),
+    )
+    centered, average, _ = _standardize(b, op, x, axes)
+    variance = keep_axes(b, mean(b, centered, axes, term=lambda e: e * e), x, axes)
+
+    def blend(old: Scalar, new: Scalar) -> Scalar:
+        return old * momentum + new.to(old.dtype) * (1 - momentum)
+
+    running = [
+        b.map(blend, op[position], reshape(b, batch, op[position].shape))
+        for position, batch in ((3, average), (4, variance))
+    ]
+    return [b.map(body, x, *parameters[:2], average, variance), *running]
 
 
 @lowers("LpNormalization")

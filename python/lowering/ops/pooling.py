@@ -10,9 +10,18 @@ from kpad.lowering.builder import Body, Builder
 from kpad.lowering.ops.convolution import padded_for, window_indices
 from kpad.lowering.ops.reductions import mean, reduce, root, sum_of
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import I64, INDEX, Scalar, constant, extremes, loop_index, working_type
-from kpad.lowering.tensors import Tensor, channels_last, natural
-from kpad.lowering.views import permute, reshape
+from kpad.lowering.scalars import (
+    BOOL,
+    I64,
+    INDEX,
+    Scalar,
+    constant,
+    extremes,
+    loop_index,
+    working_type,
+)
+from kpad.lowering.tensors import Tensor, channels_last, filled, natural
+from kpad.lowering.views import conform, permute, reshape
 from kpad.symbolic import product
 
 
@@ -27,7 +36,7 @@ def _slide(
     per_output: Sequence[Tensor] = (),
 ) -> Tensor:
     """Loops (n, oh, ow, c, kh, kw)."""
-    x, rank = padded_for(b, x, spatial, filler), len(spatial)
+    x, rank = padded_for(b, x, spatial, filled(filler, x.dtype)), len(spatial)
     taps = tuple(window.size for window in spatial)
     loops = [x.shape[0], *(window.count for window in spatial), x.shape[1], *taps]
     result = [0, rank + 1, *range(1, rank + 1)]
@@ -138,3 +147,32 @@ def _local_response_normalization(b: Builder, op: Call) -> Tensor:
 
     result = b.map(body, rows, reshape(b, squares, rows.shape))
     return permute(result, [order.index(axis) for axis in natural(x.rank)])
+
+
+@lowers("Col2Im")
+def _columns_to_image(b: Builder, op: Call) -> Tensor:
+    """Each pixel sums the taps of the windows that cover it."""
+    shape, sizes = op.result_shape, op.ints(2)
+    rank, size = len(sizes), b.sizes.scalar
+    strides, dilations = op.attr("strides") or [1] * rank, op.attr("dilations") or [1] * rank
+    pads = op.attr("pads") or [0] * 2 * rank
+    counts = [
+        (shape[2 + i] + pads[i] + pads[rank + i] - (sizes[i] - 1) * dilations[i] - 1) // strides[i]
+        + 1
+        for i in range(rank)
+    ]
+    cause = "its input does not hold one column for each window"
+    columns = conform(b, op[0], (shape[0], shape[1] * product(sizes), product(counts)), cause)
+    b.sizes.require_at_most(1, product(counts), cause)
+    columns = reshape(b, columns, (*shape[:2], *sizes, *counts))
+
+    def term(at: Sequence[Scalar]) -> Scalar:
+        taps, places, is_hit = at[2 + rank :], [], constant(True, BOOL)
+        for i, tap in enumerate(taps):
+            start = at[2 + i] + pads[i] - tap * dilations[i]
+            places.append((start / strides[i]).clamp(0, size(counts[i] - 1)))
+            is_hit = is_hit & (places[-1] * strides[i]).equals(start)
+        return is_hit.select(b.read(columns, [*at[:2], *taps, *places]), 0)
+
+    terms = b.generate((*shape, *sizes), columns.dtype, term)
+    return b.cast(sum_of(b, terms, range(len(shape), terms.rank)), columns.dtype)

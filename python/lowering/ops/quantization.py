@@ -1,5 +1,6 @@
-"""Quantized ops. Zero points are subtracted before a contraction, so that padding adds zeros."""
+"""Quantized ops. An integer product is one plain contraction of the 8-bit operands."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,14 @@ from kpad.lowering import formulas as f
 from kpad.lowering.builder import Builder
 from kpad.lowering.ops.convolution import add_bias, convolve
 from kpad.lowering.ops.matmul import matmul
+from kpad.lowering.ops.reductions import keep_axes, reduce
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import F32, I32, Scalar, extremes
-from kpad.lowering.tensors import Tensor, Weight
+from kpad.lowering.tensors import Tensor, filled
 from kpad.lowering.views import along, reshape
+from kpad.symbolic import Dim, product
+
+I8, U8 = DataType.INT8, DataType.UINT8
 
 
 def _quantize(x: Scalar, zero: Scalar) -> Scalar:
@@ -59,35 +64,116 @@ def _dequantize_linear(b: Builder, op: Call) -> Tensor:
     return b.map(body, op[0], scale, zero, dtype=op.result_type)
 
 
-def _centered(b: Builder, op: Call, data: int, zero: int, trailing: int) -> Tensor:
-    """An 8-bit operand less its zero point, which if a vector has `trailing` axes after it."""
-    x = op[data]
-    if not op.has(zero) or (op.fact(zero).tensor is not None and not op.array(zero).any()):
-        return x
-    offset = op[zero]
-    if offset.rank == 1:
+@lowers("DynamicQuantizeLinear")
+def _dynamic_quantize_linear(b: Builder, op: Call) -> list[Tensor]:
+    x = op[0]
+
+    def extreme(pick: Callable[[Scalar, Scalar], Scalar]) -> Tensor:
+        """Row by row first, which is parallel. The range always holds 0."""
+        rows = reduce(b, x, x.layout[-1:], pick, 0) if x.rank > 1 else x
+        return reduce(b, rows, range(rows.rank), pick, 0)
+
+    low, high = extreme(Scalar.min), extreme(Scalar.max)
+    scale = b.map(lambda a, z: z.equals(a).select(1, (z - a) / 255), low, high)
+    zero = b.map(lambda a, step: f.round_even((-a / step).clamp(0, 255)), low, scale, dtype=U8)
+    codes = b.map(lambda e, step, offset: _quantize(e / step, offset), x, scale, zero, dtype=U8)
+    return [codes, scale, zero]
+
+
+def _operand(
+    b: Builder, op: Call, data: int, zero: int, trailing: int
+) -> tuple[Tensor, Tensor | None]:
+    """An 8-bit operand and its zero point, unless that is 0. A vector gets `trailing` axes."""
+    x, points = op[data], op.fact(zero).tensor if op.has(zero) else None
+    offset = op[zero] if op.has(zero) and (points is None or points.numpy().any()) else None
+    if data and x.weight is not None and x.dtype == U8:
+        # Dot-product instructions take the weights signed, and 128 is the usual zero point.
+        x = replace(x, dtype=I8, weight=x.weight.then("signed", lambda w: (w ^ 128).view(np.int8)))
+        if points is not None and (points.numpy() == 128).all():
+            return x, None
+        offset = b.map(lambda point: point.to(I32) - 128, offset or filled(0, U8), dtype=I32)
+    if offset is not None and offset.rank == 1:
         offset = (
-            along(b, offset, 0, trailing + 1) if offset.shape != (1,) else reshape(b, offset, ())
+            reshape(b, offset, ()) if offset.shape == (1,) else along(b, offset, 0, trailing + 1)
         )
-    if x.weight is not None and op.fact(zero).tensor is not None:
-        b.check_broadcast(offset.shape, x.shape)
-        points = op.array(zero).reshape([size for size in offset.shape if isinstance(size, int)])
-        step = (op.node.inputs[zero], offset.shape)
-        weight: Weight = x.weight.then(step, lambda array: array.astype(np.int16) - points)
-        return replace(x, dtype=DataType.INT16, weight=weight)
-    narrow = DataType.INT16
-    return b.map(lambda e, point: e.to(narrow) - point.to(narrow), x, offset, dtype=narrow)
+    return x, offset
+
+
+def _sums(b: Builder, x: Tensor, axes: list[int]) -> Tensor:
+    """In i32, with the axes kept. Those of a weight are a weight."""
+    if x.weight is None:
+        total = reduce(b, x, axes, lambda element, running: running + element.to(I32), 0, I32)
+        return keep_axes(b, total, x, axes)
+    weight = x.weight.then(("sums", *axes), lambda w: w.sum(tuple(axes), np.int32, keepdims=True))
+    return Tensor(I32, tuple(1 if a in axes else n for a, n in enumerate(x.shape)), weight=weight)
+
+
+def _less_zero_points(
+    b: Builder,
+    total: Tensor,
+    depth: Dim,
+    zeros: tuple[Tensor | None, Tensor | None],
+    left_sums: Callable[[], Tensor],
+    right_sums: Callable[[], Tensor],
+) -> Tensor:
+    """Σ(a - p)(b - q) is Σab - pΣb - q(Σa - depth * p)."""
+    p, q = zeros
+    if p is not None:
+        total = b.map(lambda t, point, s: t - point.to(I32) * s, total, p, right_sums())
+    if q is not None:
+
+        def corrected(t: Scalar, point: Scalar, s: Scalar, other: Scalar) -> Scalar:
+            return t - point.to(I32) * (s - b.sizes.scalar(depth).to(I32) * other.to(I32))
+
+        total = b.map(corrected, total, q, left_sums(), p or filled(0, I32))
+    return total
+
+
+def _integer_matmul(b: Builder, op: Call, right_data: int, right_zero: int) -> Tensor:
+    (left, p), (right, q) = _operand(b, op, 0, 2, 1), _operand(b, op, right_data, right_zero, 0)
+    left = reshape(b, left, (1, *left.shape)) if left.rank == 1 else left
+    right = reshape(b, right, (*right.shape, 1)) if right.rank == 1 else right
+    total = _less_zero_points(
+        b,
+        matmul(b, op, left, right, I32),
+        left.shape[-1],
+        (p, q),
+        lambda: _sums(b, left, [left.rank - 1]),
+        lambda: _sums(b, right, [right.rank - 2]),
+    )
+    return reshape(b, total, op.result_shape)
+
+
+def _integer_convolution(b: Builder, op: Call, filter_data: int, filter_zero: int) -> Tensor:
+    spatial = windows(op)
+    (x, p), (filters, q) = (
+        _operand(b, op, 0, 2, 0),
+        _operand(b, op, filter_data, filter_zero, len(spatial)),
+    )
+    if p is not None and p.rank:
+        raise op.error("its input must have one zero point")
+
+    def product_with(weights: Tensor) -> Tensor:
+        return convolve(b, op, x, weights, spatial, I32, filler=p)
+
+    return _less_zero_points(
+        b,
+        product_with(filters),
+        product(filters.shape[1:]),
+        (p, q),
+        lambda: product_with(filled(1, I8, filters.shape)),
+        lambda: along(b, _sums(b, filters, list(range(1, filters.rank))), 1, x.rank),
+    )
 
 
 @lowers("MatMulInteger")
 def _matmul_integer(b: Builder, op: Call) -> Tensor:
-    return matmul(b, op, _centered(b, op, 0, 2, 1), _centered(b, op, 1, 3, 0), I32)
+    return _integer_matmul(b, op, 1, 3)
 
 
 @lowers("ConvInteger")
 def _conv_integer(b: Builder, op: Call) -> Tensor:
-    x, filters = _centered(b, op, 0, 2, 0), _centered(b, op, 1, 3, op[1].rank - 1)
-    return convolve(b, op, x, filters, windows(op), I32)
+    return _integer_convolution(b, op, 1, 3)
 
 
 def _requantize(b: Builder, op: Call, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
@@ -100,14 +186,13 @@ def _requantize(b: Builder, op: Call, total: Tensor, left: Tensor, right: Tensor
 
 @lowers("QLinearMatMul")
 def _qlinear_matmul(b: Builder, op: Call) -> Tensor:
-    total = matmul(b, op, _centered(b, op, 0, 2, 1), _centered(b, op, 3, 5, 0), I32)
+    total = _integer_matmul(b, op, 3, 5)
     per_row = along(b, op[1], 0, min(total.rank, 2)) if op[1].rank == 1 else op[1]
     return _requantize(b, op, total, per_row, op[4])
 
 
 @lowers("QLinearConv")
 def _qlinear_conv(b: Builder, op: Call) -> Tensor:
-    x, filters = _centered(b, op, 0, 2, 0), _centered(b, op, 3, 5, op[3].rank - 1)
-    total = convolve(b, op, x, filters, windows(op), I32)
+    total = _integer_convolution(b, op, 3, 5)
     total = add_bias(b, total, op[8], I32) if op.has(8) else total
     return _requantize(b, op, total, reshape(b, op[1], ()), along(b, op[4], 1, total.rank))

@@ -9,14 +9,21 @@ from onnx_ir import DataType
 from kpad.frontend.geometry import reduced_axes
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Body, Builder
+from kpad.lowering.procedures import Blank, Buffer, Variable, instance, loop, run_procedure
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import F64, I64, Scalar, extremes, is_float, loop_index, working_type
+from kpad.lowering.scalars import (
+    F64,
+    I64,
+    Scalar,
+    constant,
+    extremes,
+    is_float,
+    loop_index,
+    working_type,
+)
 from kpad.lowering.tensors import Tensor
 from kpad.lowering.views import reshape
 from kpad.symbolic import product
-
-_SCAN_RADIX = 16
-_MAX_DYNAMIC_SCAN = _SCAN_RADIX**5
 
 
 def reduce(
@@ -30,7 +37,7 @@ def reduce(
 ) -> Tensor:
     """Drops the axes. The body takes an element, those of `per_result`, and the running value."""
     loop_of = [x.layout.index(axis) for axis in range(x.rank)]
-    kept = [loop for axis, loop in enumerate(loop_of) if axis not in axes]
+    kept = [place for axis, place in enumerate(loop_of) if axis not in axes]
     inputs = [(x, loop_of), *((extra, kept) for extra in per_result)]
     return b.generic(x.stored(x.shape), inputs, kept, dtype or x.dtype, body, initial)
 
@@ -156,30 +163,21 @@ def _arg_extreme(b: Builder, op: Call) -> Tensor:
 
 @lowers("CumProd", "CumSum")
 def _cumulative(b: Builder, op: Call) -> Tensor:
-    """In log(n) elementwise steps, each of which combines elements further apart."""
     x, axis = op[0], op.axis(op.ints(1)[0])
     neutral, combine = (0, operator.add) if op.kind == "CumSum" else (1, operator.mul)
-    length, direction = x.shape[axis], 1 if op.attr("reverse", 0) else -1
-    most = length if isinstance(length, int) else _MAX_DYNAMIC_SCAN
-    b.sizes.require_at_most(length, most, f"a dynamic axis may be at most {most} long")
 
-    def step(source: Tensor, distances: Sequence[int]) -> Tensor:
-        def body(at: Sequence[Scalar]) -> Scalar:
-            terms = []
-            for distance in distances:
-                index = at[axis] + direction * distance
-                inside = index.clamp(0, b.sizes.scalar(length - 1))
-                element = b.read(source, [*at[:axis], inside, *at[axis + 1 :]]).widened()
-                terms.append(inside.equals(index).select(element, neutral))
-            result = terms[0]
-            for term in terms[1:]:
-                result = combine(result, term)
-            return result
+    def accumulate(source: Buffer, target: Buffer) -> None:
+        row, (_, length, width) = instance(), source.shape
+        with loop(width) as column:
+            total = Variable(constant(neutral, working_type(x.dtype)))
+            with loop(length) as step:
+                at = (row, length - 1 - step if op.attr("reverse", 0) else step, column)
+                before = total.get()
+                total.set(combine(before, source[at].widened()))
+                target[at] = before if op.attr("exclusive", 0) else total.get()
 
-        return b.generate(x.shape, working_type(x.dtype), body, x.layout)
-
-    result, reach = step(x, [1]) if op.attr("exclusive", 0) else x, 1
-    while reach < most:
-        result = step(result, range(0, min(reach * _SCAN_RADIX, most), reach))
-        reach *= _SCAN_RADIX
-    return b.cast(result, x.dtype)
+    shape = (product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :]))
+    [result] = run_procedure(
+        b, accumulate, [reshape(b, x, shape)], [Blank(x.dtype, shape)], shape[0]
+    )
+    return reshape(b, result, x.shape)

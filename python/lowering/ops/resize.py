@@ -1,6 +1,7 @@
 """Resize, one axis at a time."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 from kpad.frontend.facts import Unsupported
 from kpad.frontend.geometry import resize_axes
@@ -11,39 +12,67 @@ from kpad.lowering.scalars import F32, F64, INDEX, Scalar, constant, is_float, w
 from kpad.lowering.tensors import Tensor
 from kpad.symbolic import Dim, minimum
 
+_MAX_SHRINK = 64  # with antialias, whose taps are unrolled
+
 
 @lowers("Resize")
 def _resize(b: Builder, op: Call) -> Tensor:
-    if op.attr("coordinate_transformation_mode") == "tf_crop_and_resize" or op.attr("antialias", 0):
-        raise Unsupported("tf_crop_and_resize and antialias are not supported")
     x = op[0]
     changed = {
         axis: (size, scale)
         for axis, (size, scale) in enumerate(resize_axes(op))
-        if size != x.shape[axis] or scale not in (1, None)
+        if size != x.shape[axis] or scale not in (1, None) or _region(op, axis) != (0, 1)
     }
     for axis, (size, _) in changed.items():
         b.sizes.require_at_most(minimum(size, 1), x.shape[axis], f"axis {axis} is empty")
     if op.attr("mode", "nearest") != "nearest":
         for axis, (size, scale) in changed.items():
             x = _interpolate(b, op, x, axis, size, scale)
-        return b.cast(x, op.result_type)
+        return _extrapolated(b, op, b.cast(x, op.result_type), changed)
 
     def element(at: Sequence[Scalar]) -> Scalar:
         source = list(at)
         for axis, (size, scale) in changed.items():
-            nearest = _rounded(op, _coordinate(b, op, at[axis], x.shape[axis], size, scale))
+            nearest = _rounded(op, _coordinate(b, op, at[axis], axis, size, scale))
             source[axis] = nearest.to(INDEX).clamp(0, b.sizes.scalar(x.shape[axis] - 1))
         return b.read(x, source)
 
     shape = [changed[axis][0] if axis in changed else size for axis, size in enumerate(x.shape)]
-    return b.generate(shape, x.dtype, element, x.layout)
+    return _extrapolated(b, op, b.generate(shape, x.dtype, element, x.layout), changed)
+
+
+def _region(op: Call, axis: int) -> tuple[float, float]:
+    """The part of an axis that is resized, as shares of its length."""
+    axes = op.axes(op.attr("axes") or range(op[0].rank))
+    if op.attr("coordinate_transformation_mode") != "tf_crop_and_resize" or axis not in axes:
+        return 0, 1
+    if op.array(1).size != 2 * len(axes):
+        raise op.error(f"its roi must have {2 * len(axes)} elements")
+    start, end = op.array(1).reshape(2, -1)[:, axes.index(axis)]
+    return float(start), float(end)
+
+
+def _extrapolated(
+    b: Builder, op: Call, x: Tensor, changed: Mapping[int, tuple[Dim, float | None]]
+) -> Tensor:
+    if op.attr("coordinate_transformation_mode") != "tf_crop_and_resize":
+        return x
+
+    def body(at: Sequence[Scalar], element: Scalar) -> Scalar:
+        for axis, (size, scale) in changed.items():
+            position = _coordinate(b, op, at[axis], axis, size, scale)
+            is_outside = (position < 0) | (position > b.sizes.scalar(op[0].shape[axis] - 1).to(F32))
+            element = is_outside.select(op.attr("extrapolation_value", 0.0), element)
+        return element
+
+    return b.generate(x.shape, x.dtype, body, x.layout, [(x, range(x.rank))])
 
 
 def _coordinate(
-    b: Builder, op: Call, index: Scalar, old: Dim, new: Dim, factor: float | None
+    b: Builder, op: Call, index: Scalar, axis: int, new: Dim, factor: float | None
 ) -> Scalar:
     """Where an output element lies in the input. In f32, as runtimes do, so that ties agree."""
+    old = op[0].shape[axis]
     at, before, after = (s.to(F32) for s in (index, b.sizes.scalar(old), b.sizes.scalar(new)))
     scale = after / before if factor is None else constant(factor, F32)
     centered = (at + 0.5) / scale - 0.5
@@ -58,6 +87,10 @@ def _coordinate(
             return (after > 1).select(at * (before - 1) / (after - 1), 0)
         case "asymmetric":
             return at / scale
+        case "tf_crop_and_resize":
+            start, end = _region(op, axis)
+            span = (before - 1) * (end - start)
+            return (after > 1).select(at * span / (after - 1), span * 0.5) + (before - 1) * start
         case other:
             raise op.error(f"'{other}' is not a coordinate transformation mode")
 
@@ -74,10 +107,23 @@ def _rounded(op: Call, x: Scalar) -> Scalar:
             return f.ceil(x - 0.5)
 
 
-def _cubic_weight(distance: Scalar, a: float) -> Scalar:
+def cubic_weight(distance: Scalar, a: float) -> Scalar:
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
-    return (distance <= 1).select(near, far)
+    return (distance <= 1).select(near, (distance < 2).select(far, 0))
+
+
+def _antialiasing(op: Call, old: Dim, new: Dim, scale: float | None) -> float:
+    """What distances are multiplied by, so that the filter widens where the image shrinks."""
+    if not op.attr("antialias", 0):
+        return 1.0
+    if scale is None:
+        op.constant(3)
+    if scale is None and isinstance(old, int) and isinstance(new, int):
+        scale = new / old
+    if scale is None or scale < 1 / _MAX_SHRINK:
+        raise Unsupported(f"antialias needs a static scale of at least 1/{_MAX_SHRINK}")
+    return min(scale, 1.0)
 
 
 def _interpolate(
@@ -85,21 +131,24 @@ def _interpolate(
 ) -> Tensor:
     dtype = working_type(x.dtype) if is_float(x.dtype) else F64
     is_cubic = op.attr("mode") == "cubic"
+    squeeze = _antialiasing(op, x.shape[axis], size, scale)
+    reach = math.ceil((1 + is_cubic) / squeeze)
+    is_normalized = op.attr("exclude_outside", 0) or squeeze < 1
 
     def element(at: Sequence[Scalar]) -> Scalar:
-        position = _coordinate(b, op, at[axis], x.shape[axis], size, scale).to(dtype)
+        position = _coordinate(b, op, at[axis], axis, size, scale).to(dtype)
         base = f.floor(position)
         total = weights = constant(0, dtype)
-        for offset in (-1, 0, 1, 2) if is_cubic else (0, 1):
-            index, distance = base.to(INDEX) + offset, abs(position - base - offset)
+        for offset in range(1 - reach, reach + 1):
+            index, distance = base.to(INDEX) + offset, abs(position - base - offset) * squeeze
             inside = index.clamp(0, b.sizes.scalar(x.shape[axis] - 1))
-            weight = 1 - distance
+            weight = (1 - distance).max(0)
             if is_cubic:
-                weight = _cubic_weight(distance, op.attr("cubic_coeff_a", -0.75))
+                weight = cubic_weight(distance, op.attr("cubic_coeff_a", -0.75))
             if op.attr("exclude_outside", 0):
                 weight = inside.equals(index).select(weight, 0)
-                weights = weights + weight
+            weights = weights + weight
             total = total + weight * b.read(x, [*at[:axis], inside, *at[axis + 1 :]]).to(dtype)
-        return total / weights if op.attr("exclude_outside", 0) else total
+        return total / weights if is_normalized else total
 
     return b.generate((*x.shape[:axis], size, *x.shape[axis + 1 :]), dtype, element, x.layout)

@@ -1,0 +1,133 @@
+"""Branches and loops around whole tensor ops, which the host runs."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from iree.compiler import ir
+from iree.compiler.dialects import scf
+
+from kpad.frontend.facts import Shape
+from kpad.lowering import views
+from kpad.lowering.builder import Builder
+from kpad.lowering.scalars import INDEX, Scalar
+from kpad.lowering.tensors import Tensor, filled, natural, tensor_type
+from kpad.symbolic import Dim
+
+# From the state to the next state and anything else that an iteration gives.
+Step: TypeAlias = Callable[[list[Tensor]], Sequence[Tensor]]
+
+
+def branch(
+    b: Builder,
+    condition: Scalar,
+    arms: Sequence[Callable[[], Sequence[Tensor]]],
+    like: Sequence[Tensor],
+) -> list[Tensor]:
+    """The results of the first arm or of the second. `like` gives their types and shapes."""
+    op = scf.IfOp(condition.value, _types(like), has_else=True)
+    for arm, block in zip(arms, (op.then_block, op.else_block), strict=True):
+        with b.scope(block):
+            values = _values(b, arm(), like)
+        scf.YieldOp(values, ip=ir.InsertionPoint(block))
+    return _tensors(b, op.results, like)
+
+
+def repeat(
+    b: Builder,
+    iteration: Dim,
+    count: Dim,
+    initial: Sequence[Tensor],
+    step: Step,
+    inside: Sequence[Tensor],
+    after: Sequence[Tensor],
+) -> list[Tensor]:
+    """Runs `step` with the symbol `iteration` counting up.
+
+    `inside` and `after` give the shapes of the state in the loop and at its end. The entries of
+    `after` beyond the state are the step's other results, stacked along a new first axis.
+    """
+    stacks = after[len(initial) :]
+    inside = [*inside, *stacks]
+    starts = [*initial, *(_blank(b, x) for x in stacks)]
+    size = b.sizes.value
+    op = scf.ForOp(size(0), size(count), size(1), _values(b, starts, inside))
+    with b.scope(op.body):
+        b.sizes.bind(iteration, op.induction_variable)
+        state = _tensors(b, op.inner_iter_args, inside)
+        results = list(step(state[: len(initial)]))
+        for place, stack in enumerate(state[len(initial) :], len(initial)):
+            if 0 in stack.shape:
+                results[place] = stack
+                continue
+            row = views.reshape(b, results[place], (1, *stack.shape[1:]))
+            results[place] = views.insert(b, stack, row, 0, iteration)
+        values = _values(b, results[: len(inside)], inside)
+    scf.YieldOp(values, ip=ir.InsertionPoint(op.body))
+    return _tensors(b, op.results, after)
+
+
+def repeat_while(
+    b: Builder,
+    iteration: Dim,
+    limit: Dim | None,
+    starts: Scalar,
+    initial: Sequence[Tensor],
+    step: Step,
+    inside: Sequence[Tensor],
+    after: Sequence[Tensor],
+) -> tuple[Scalar, list[Tensor]]:
+    """Like `repeat`, but the step's first result says whether to go on. Also gives the count."""
+    values = [b.sizes.value(0), starts.value, *_values(b, initial, inside)]
+    most = None if limit is None else b.sizes.scalar(limit)
+    types = [value.type for value in values]
+    op = scf.WhileOp(types, values)
+    with ir.InsertionPoint(block := op.before.blocks.append(*types)):
+        done, going = Scalar(block.arguments[0], INDEX), Scalar(block.arguments[1], starts.dtype)
+        scf.ConditionOp((going if most is None else going & (done < most)).value, block.arguments)
+    with b.scope(block := op.after.blocks.append(*types)):
+        b.sizes.bind(iteration, block.arguments[0])
+        condition, *state = step(_tensors(b, list(block.arguments)[2:], inside))
+        values = [b.sizes.value(iteration + 1), read_only_element(b, condition).value]
+        values += _values(b, state[: len(inside)], inside)
+    scf.YieldOp(values, ip=ir.InsertionPoint(block))
+    return Scalar(op.results[0], INDEX), _tensors(b, list(op.results)[2:], after)
+
+
+def read_only_element(b: Builder, x: Tensor) -> Scalar:
+    return b.read(views.reshape(b, x, ()), [])
+
+
+def _blank(b: Builder, like: Tensor) -> Tensor:
+    if 0 in like.shape:
+        return like
+    return Tensor(like.dtype, like.shape, b.empty(like.shape, like.dtype), natural(like.rank))
+
+
+def _carried_shape(like: Tensor) -> Shape:
+    """IREE cannot carry a tensor that is known to be empty, so one element stands in for it."""
+    return () if 0 in like.shape else like.shape
+
+
+def _types(like: Sequence[Tensor]) -> list[ir.Type]:
+    return [tensor_type(_carried_shape(x), x.dtype) for x in like]
+
+
+def _values(b: Builder, tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[ir.Value]:
+    values = []
+    for x, wanted, kind in zip(tensors, like, _types(like), strict=True):
+        x = filled(0, x.dtype) if 0 in wanted.shape else x
+        values.append(views.cast_type(views.arrange(b, x).value, kind))
+    return values
+
+
+def _tensors(b: Builder, values: Sequence[ir.Value], like: Sequence[Tensor]) -> list[Tensor]:
+    tensors = []
+    for value, x in zip(values, like, strict=True):
+        if 0 in x.shape:
+            for size in filter(b.sizes.is_unbound, x.shape):
+                b.sizes.bind(size, b.sizes.value(0))
+            tensors.append(filled(0, x.dtype, x.shape))
+        else:
+            b.sizes.bind_shape(x.shape, value)
+            tensors.append(Tensor(x.dtype, x.shape, value, natural(x.rank)))
+    return tensors

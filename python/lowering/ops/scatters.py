@@ -1,0 +1,94 @@
+"""Ops that write at indices taken from a tensor. Updates are applied in order."""
+
+import operator
+from collections.abc import Callable, Sequence
+
+from kpad.lowering import formulas as f
+from kpad.lowering import views
+from kpad.lowering.builder import Builder
+from kpad.lowering.ops.indexing import check_elementwise_indices, checked_tuples, in_range, wrapped
+from kpad.lowering.procedures import Buffer, loop, run_procedure
+from kpad.lowering.rules import Call, lowers
+from kpad.lowering.scalars import I64, Scalar, working_type
+from kpad.lowering.tensors import Tensor, filled, natural
+from kpad.symbolic import Dim, minimum, product
+
+_REDUCTIONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "none": lambda _, update: update,
+    "add": operator.add,
+    "mul": operator.mul,
+    "max": Scalar.max,
+    "min": Scalar.min,
+}
+
+
+def _scatter(
+    b: Builder, op: Call, data: Tensor, rows: Tensor, updates: Tensor, width: Dim
+) -> Tensor:
+    """`rows` says where each run of `width` updates goes, in units of that width."""
+    reduction, count = op.attr("reduction", "none"), product(rows.shape)
+    if reduction not in (*_REDUCTIONS, "mean"):
+        raise op.error(f"'{reduction}' is not a reduction")
+    rows = views.reshape(b, rows, [count])
+
+    def apply(combine: Callable[[Scalar, Scalar], Scalar], data: Tensor, updates: Tensor) -> Tensor:
+        def scatter(places: Buffer, source: Buffer, target: Buffer) -> None:
+            with loop(source.shape[0]) as i, loop(source.shape[1]) as j:
+                offset = places[i].to(j.dtype) * source.shape[1] + j
+                target[offset] = combine(target[offset].widened(), source[i, j].widened())
+
+        inputs = [rows, views.reshape(b, updates, (count, width))]
+        [result] = run_procedure(
+            b, scatter, inputs, [views.reshape(b, data, [product(data.shape)])]
+        )
+        return views.reshape(b, result, data.shape)
+
+    if reduction != "mean":
+        return apply(_REDUCTIONS[reduction], data, updates)
+    totals = apply(operator.add, *(b.cast(x, working_type(x.dtype)) for x in (data, updates)))
+    counts = apply(operator.add, filled(1, I64, data.shape), filled(1, I64, updates.shape))
+    return b.map(
+        lambda total, n: f.divide(total, n.to(total.dtype)), totals, counts, dtype=data.dtype
+    )
+
+
+def _linear(b: Builder, at: Sequence[Scalar], shape: Sequence[Dim]) -> Scalar:
+    offset = b.sizes.scalar(0)
+    for index, size in zip(at, shape, strict=True):
+        offset = offset * b.sizes.scalar(size) + index
+    return offset
+
+
+@lowers("ScatterElements")
+def _scatter_elements(b: Builder, op: Call) -> Tensor:
+    x, indices, axis = op[0], op[1], op.axis(op.attr("axis", 0))
+    check_elementwise_indices(b, op, axis)
+    updates = views.conform(b, op[2], indices.shape, "its indices and updates differ in shape")
+
+    def offset(at: Sequence[Scalar], index: Scalar) -> Scalar:
+        return _linear(b, [*at[:axis], wrapped(b, index, x.shape[axis]), *at[axis + 1 :]], x.shape)
+
+    rows = b.generate(indices.shape, I64, offset, inputs=[(indices, natural(x.rank))])
+    return _scatter(b, op, x, rows, updates, 1)
+
+
+@lowers("ScatterND")
+def _scatter_nd(b: Builder, op: Call) -> Tensor:
+    x, outer = op[0], op[1].shape[:-1]
+    depth, pick = checked_tuples(b, op, 0)
+    cause = "the shape of its updates does not fit its indices and data"
+    updates = views.conform(b, op[2], (*outer, *x.shape[depth:]), cause)
+    rows = b.generate(outer, I64, lambda at: _linear(b, pick(at), x.shape[:depth]))
+    return _scatter(b, op, x, rows, updates, product(x.shape[depth:]))
+
+
+@lowers("MaxUnpool")
+def _max_unpool(b: Builder, op: Call) -> Tensor:
+    shape = op.result_shape
+    indices = views.conform(b, op[1], op[0].shape, "its indices and values differ in shape")
+    b.sizes.require_at_most(
+        minimum(product(indices.shape), 1), product(shape), "its result is empty"
+    )
+    in_range(b, indices, 0, product(shape), "an index is out of range")
+    rows = b.map(lambda index: wrapped(b, index, product(shape)), indices)
+    return _scatter(b, op, filled(0, op[0].dtype, shape), rows, op[0], 1)

@@ -1,0 +1,81 @@
+"""Fourier transforms, as a matmul with a table that is made at compile time."""
+
+import numpy as np
+
+from kpad.frontend.facts import Unsupported
+from kpad.lowering import views
+from kpad.lowering.builder import Builder
+from kpad.lowering.ops.matmul import matmul
+from kpad.lowering.rules import Call, lowers
+from kpad.lowering.scalars import working_type
+from kpad.lowering.tensors import Tensor, Weight, natural
+from kpad.symbolic import Dim
+from kpad.weights import Array
+
+MAX_LENGTH = 4096  # the table grows with its square
+
+
+def _transform(b: Builder, op: Call, x: Tensor, length: Dim, is_half: bool) -> Tensor:
+    """Along the axis before the last, which holds a real part and perhaps an imaginary one."""
+    *outer, given, parts = x.shape
+    if not isinstance(length, int) or not isinstance(given, int) or length > MAX_LENGTH:
+        raise Unsupported(f"the transform's length must be static, and at most {MAX_LENGTH}")
+    if length < 1 or parts not in (1, 2):
+        raise op.error("it needs a positive length, and a last axis of size 1 or 2")
+    is_inverse, half, dtype = op.attr("inverse", 0), length // 2 + 1, working_type(x.dtype)
+    is_real = is_half and is_inverse
+    read, written = min(given, half if is_real else length), half if is_half > is_real else length
+
+    def table() -> Array:
+        turns = np.outer(np.arange(read), np.arange(written)) % length / length
+        factors = np.exp(2j * np.pi * turns) / length if is_inverse else np.exp(-2j * np.pi * turns)
+        if is_real:  # these stand for their mirror images too
+            factors[1 : (length + 1) // 2] *= 2
+        rows = np.stack([factors, 1j * factors], 1)[:, :parts]
+        columns = np.stack([rows.real, rows.imag], -1)[..., : 2 - is_real]
+        return columns.reshape(-1, written * (2 - is_real)).astype(dtype.numpy())
+
+    weight = Weight(("dft", length, read, written, parts, is_inverse, is_real, dtype), table)
+    factors = Tensor(dtype, (read * parts, written * (2 - is_real)), weight=weight)
+    rows = views.reshape(b, views.take_along(b, x, x.rank - 2, 0, read), (*outer, read * parts))
+    result = b.cast(matmul(b, op, rows, factors, dtype), op.result_type)
+    return views.reshape(b, result, (*outer, written, 2 - is_real))
+
+
+@lowers("DFT")
+def _dft(b: Builder, op: Call) -> Tensor:
+    x, is_half = op[0], bool(op.attr("onesided", 0))
+    axis, last = op.axis(op.ints(2)[0] if op.has(2) else -2), x.rank - 1
+    if axis == last:
+        raise op.error("the last axis holds the parts of a number, and cannot be transformed")
+    length = 2 * (x.shape[axis] - 1) if is_half and op.attr("inverse", 0) else x.shape[axis]
+    order = [*(other for other in range(last) if other != axis), axis, last]
+    result = _transform(
+        b, op, views.permute(x, order), op.ints(1)[0] if op.has(1) else length, is_half
+    )
+    return views.permute(result, [order.index(other) for other in natural(x.rank)])
+
+
+@lowers("STFT")
+def _stft(b: Builder, op: Call) -> Tensor:
+    (batch, total, parts), [step] = op[0].shape, op.ints(1)
+    length = op.ints(3)[0] if op.has(3) else op[2].shape[0] if op.has(2) else total
+    if step < 1:
+        raise op.error("its frame step must be positive")
+    b.sizes.require_at_most(length, total, "its signal is shorter than a frame")
+    shape = (batch, (total - length) // step + 1, length, parts)
+    frames = b.generate(
+        shape, op[0].dtype, lambda at: b.read(op[0], [at[0], at[1] * step + at[2], at[3]])
+    )
+    if op.has(2):
+        window = views.conform(b, op[2], [length], "its window must be as long as a frame")
+        frames = b.map(lambda x, weight: x * weight, frames, views.along(b, window, 0, 2))
+    return _transform(b, op, frames, length, bool(op.attr("onesided", 1)))
+
+
+@lowers("MelWeightMatrix")
+def _mel_weight_matrix(b: Builder, op: Call) -> Tensor:
+    """With constant inputs it has been folded already."""
+    for position in range(len(op.facts)):
+        op.array(position)
+    raise Unsupported("its result is too large to compute at compile time")

@@ -1,0 +1,38 @@
+"""The one error that lists every node that cannot be lowered."""
+
+from collections.abc import Iterable, Mapping
+
+import onnx_ir
+
+from kpad.errors import Error
+from kpad.frontend.facts import Unsupported, fact_of
+from kpad.frontend.graphs import kind_of, values_read_by
+
+
+class UnsupportedNodes(Error):
+    constant_inputs: tuple[str, ...] = ()  # of the model; as constants they would help
+
+
+def list_refusals(graph: onnx_ir.Graph, refused: Mapping[onnx_ir.Node, Unsupported]) -> Error:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for node, cause in refused.items():
+        groups.setdefault((kind_of(node), str(cause)), []).append(f"'{node.name}'")
+    lines = [
+        f"{kind} at node{'s' * (len(names) > 1)} {', '.join(names)}: {cause}"
+        for (kind, cause), names in groups.items()
+    ]
+    error = UnsupportedNodes("\n  ".join(["the model has unsupported nodes:", *lines]))
+    sources = _sources(cause.variable for cause in refused.values() if cause.variable)
+    error.constant_inputs = tuple(str(value.name) for value in graph.inputs if value in sources)
+    return error
+
+
+def _sources(values: Iterable[onnx_ir.Value]) -> set[onnx_ir.Value]:
+    """The values whose elements go into these."""
+    found, pending = set[onnx_ir.Value](), list(values)
+    while pending:
+        value = pending.pop()
+        if value not in found and fact_of(value).content is None:
+            found.add(value)
+            pending += values_read_by(node) if (node := value.producer()) else []
+    return found
