@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from kpad.encodings import encoding_of
-from kpad.ir.ops import element_bytes, element_type
+from kpad.ir.ops import RESHAPES, element_bytes, element_type, producer
 from kpad.passes.base import Padding
 from kpad.passes.encoded_values import Extent, Reader
 from kpad.targets import Target
@@ -30,6 +30,10 @@ def choose_padding(extent: Extent, target: Target, padding: Padding) -> Choice:
     if tensor.is_dynamic_dim(k_dims[-1]):
         return Choice(reason="k is dynamic")
     zeros = _zeros(tensor.shape[k_dims[-1]], readers, target, padding)
+    if target.driver == "vulkan":  # IREE's SPIR-V back end compiles only a plain strided store
+        zeros = 0
+        if any(producer(set_op.source, *RESHAPES) for set_op in extent.sets):
+            return Choice(reason="Vulkan kernels cannot reshape and pad at once")
     gap = _gap(tensor, k_dims[-1], zeros, target, padding)
     return Choice(zeros, gap, "" if zeros or gap else "padding would not pay")
 
