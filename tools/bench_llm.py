@@ -10,7 +10,9 @@ without flash attention, and gets the better median of the two for each figure.
 
 import argparse
 import contextlib
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -56,8 +58,10 @@ class Engine(contextlib.AbstractContextManager):
 def read_bandwidth(threads):
     """Bytes a second: the best of several passes over 1 GiB, each thread reading its part."""
     parts = np.array_split(np.ones(1 << 28, np.int32), threads)
-    best = float("inf")
-    with ThreadPoolExecutor(threads) as pool:
+    best, cores = float("inf"), itertools.cycle(os.sched_getaffinity(0))
+    with ThreadPoolExecutor(
+        threads, initializer=lambda: os.sched_setaffinity(0, {next(cores)})
+    ) as pool:
         for _ in range(10):
             start = time.perf_counter()
             list(pool.map(np.max, parts))

@@ -28,6 +28,8 @@ class Kpad:
 
 class LlamaCpp:
     def __init__(self, path, threads, flash_attention):
+        if threads > 1:
+            os.environ.setdefault("OMP_PROC_BIND", "true")  # or its threads often share a core
         import llama_cpp
 
         self.api = api = llama_cpp

@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 from safetensors import SafetensorError, safe_open
 
 from kpad.errors import Error
@@ -96,6 +95,8 @@ class Tensors:
             )
 
     def read(self, key: str) -> Array:
+        import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy bfloat16)
+
         # Mapped anew each time, so that the pages of earlier tensors do not stay resident.
         with safe_open(self._headers[key][0], "numpy") as file:
             data: Array = file.get_tensor(key)

@@ -2,7 +2,7 @@
 
 from iree.compiler import ir
 
-from kpad.api import Progress
+from kpad.api import Progress, silent
 from kpad.fusions import optimize
 from kpad.ir.context import new_context
 from kpad.ir.ops import find_ops
@@ -22,7 +22,7 @@ def compile_checkpoint(
     return compile_lowered(lowered, find_target("cpu"), progress=progress)
 
 
-def lower_checkpoint(config: Config, tensors: Tensors, progress: Progress) -> Lowered:
+def lower_checkpoint(config: Config, tensors: Tensors, progress: Progress = silent) -> Lowered:
     progress("building the graph")
     model = build_graph(config, tensors)
     optimize(model)

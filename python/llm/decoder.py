@@ -27,7 +27,6 @@ class Decoder:
         fitting = _CHUNK_BYTES // (4 * (3 * config.mlp_width + 2 * config.width))
         self._chunk = min(max(fitting, _CHUNK_TOKENS[0]), _CHUNK_TOKENS[-1])
         self._tokens = self._allocate((self._chunk,), np.int64)
-        self._scored = self._allocate((self._chunk,), np.int64)
         self._rotations = self._allocate((self._chunk, 2, config.head_size), np.float32)
         self._caches: list[Bound] = []
         self._reserve(capacity)
@@ -58,11 +57,10 @@ class Decoder:
             self._reserve(max(total, min(2 * self.length, self._config.context)))
         self._tokens.array[:new] = tokens
         self._rotations.array[:new] = self._table[self.length : total]
-        self._scored.array[:scored] = range(new - scored, new)
         views = [
             self._tokens.first(new),
             self._rotations.first(new),
-            self._scored.first(scored),
+            self._sequence.first(scored),
             self._sequence.first(total),
             *[cache.view for cache in self._caches],
         ]

@@ -3,10 +3,12 @@
 Inputs:
     tokens     int64[new]
     rotations  f32[new, 2, head]      their rows of `rope.rotation_table`
-    scored     int64[scored]          which of them need logits
-    sequence   int64[total]           every token so far; only its length is read, because a
-                                      size reaches the kernels with no wait for the device
+    scored     int64[scored]          the last of them, which need logits
+    sequence   int64[total]           every token so far
     cache_N    [1, 2 * kv_heads, capacity, head]   layer N's keys, then its values
+
+Of `scored` and `sequence` only the length is read: unlike a value, a size reaches the kernels
+with no wait for the device.
 
 Outputs: logits f32[scored, vocabulary], and each cache with the new tokens' rows written.
 """
@@ -40,9 +42,10 @@ class _Transformer:
 
         tokens = self._input("tokens", _I64, ["new"])
         rotations = self._input("rotations", _F32, ["new", 2, c.head_size])
-        scored = self._input("scored", _I64, ["scored"])
+        new = op("Shape", tokens)
+        unscored = op("Sub", new, op("Shape", self._input("scored", _I64, ["scored"])))
         self._total = op("Shape", self._input("sequence", _I64, ["total"]))
-        self._past = op("Sub", self._total, op("Shape", tokens))
+        self._past = op("Sub", self._total, new)
         self._rope = self._split(rotations, [1, 1], axis=1)
 
         table = self._weight(["model.embed_tokens.weight"], [c.vocabulary], c.width)
@@ -55,7 +58,7 @@ class _Transformer:
             cache.name = f"next_cache_{layer}"
             caches.append(cache)
             if layer == c.layers - 1:  # nothing after this looks at the other tokens
-                x, mixed = op("Gather", x, scored), op("Gather", mixed, scored)
+                x, mixed = (op("Slice", rows, unscored, new, [0]) for rows in (x, mixed))
             depth = c.heads * c.head_size
             projected = self._linear(mixed, depth, {"self_attn.o_proj": c.width}, c.output_bias)
             x = op("Add", x, projected)

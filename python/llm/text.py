@@ -29,7 +29,7 @@ class Tokenizer:
 
     def special_ids(self, texts: Sequence[str]) -> set[int]:
         """Those of `texts` that are special tokens, which never appear in decoded text."""
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self._tokenizer.added_tokens
         return {n for n, token in added.items() if token.special and token.content in texts}
 
     def pieces(self, tokens: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
