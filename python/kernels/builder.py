@@ -12,7 +12,7 @@ from functools import reduce
 from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, memref, scf, vector
+from iree.compiler.dialects import arith, scf, vector
 
 from kpad.kernels.values import Arithmetic, is_vector
 from kpad.symbolic import (
@@ -141,10 +141,6 @@ class Builder(Arithmetic):
         if any(condition is False for condition in unknown):
             return False
         return reduce(lambda a, b: self.apply("arith.andi", a, b), unknown) if unknown else True
-
-    def scratch(self, size: int, element: ir.Type) -> ir.Value:
-        with self.at_entry():
-            return memref.alloca(ir.MemRefType.get([size], element), [], [], alignment=64)
 
     def fold(
         self, stop: Dim, values: Values, body: Callable[[Dim, Values], Values], start: Dim = 0

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 
 from iree.compiler import ir
-from iree.compiler.dialects import builtin, func, stream
+from iree.compiler.dialects import arith, builtin, func, llvm, stream
 
-from kpad.ir.arithmetic import index_constant
+from kpad.ir.arithmetic import emit_dim, index_constant
 from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.shapes import Shapes
+from kpad.kernels import team
 from kpad.kernels.attention import generate_attention
-from kpad.kernels.bindings import Binding
+from kpad.kernels.bindings import Binding, binding_pointer
 from kpad.kernels.builder import Builder
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.interface import Interface
@@ -27,40 +28,104 @@ _GENERATORS: dict[str, Callable[[Evaluator, KernelTag], None]] = {
 def create_executable(
     name: str, region: ir.Operation, tag: KernelTag, interface: Interface, shapes: Shapes
 ) -> None:
-    """Its workload is the number of workgroups. The export has the executable's name."""
+    """Its workload is the number of workgroups. The export has the executable's name.
+
+    The entry takes the team, the grains of work, and then the interface's values.
+    """
     executable = stream.ExecutableOp(name, sym_visibility="private")
-    index, binding = ir.IndexType.get(), ir.Type.parse("!stream.binding")
+    tensors = [
+        *interface.tensors,
+        interface.insertion.target if interface.insertion else region.result,
+    ]
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         export = stream.ExecutableExportOp(name, name)
-        with ir.InsertionPoint(count := export.regions[0].blocks.append(index)):
+        with ir.InsertionPoint(count := export.regions[0].blocks.append(ir.IndexType.get())):
             stream.ReturnOp([count.arguments[0], index_constant(1), index_constant(1)])
         with ir.InsertionPoint(builtin.ModuleOp().body):
-            types = [index] * len(interface.symbols) + [v.type for v in interface.scalars]
-            types += [binding] * (len(interface.tensors) + 1)
-            with ir.InsertionPoint(entry := func.FuncOp(name, (types, [])).add_entry_block()):
-                evaluator = _open(entry, region, tag, interface, shapes)
+            team.add_functions(tag.lanes, "kpad_share")
+            i64 = ir.IntegerType.get_signless(64)
+            kind = ([team.pointer_type(), i64, i64], [])
+            body = func.FuncOp(f"{name}_body", kind, visibility="private")
+            body.attributes["no_inline"] = ir.UnitAttr.get()
+            with ir.InsertionPoint(block := body.add_entry_block()):
+                evaluator = _open(block, region, tag, interface, tensors, shapes)
                 _GENERATORS[tag.name](evaluator, tag)
                 write_zeros(evaluator)
                 func.ReturnOp([])
+            _create_part(name, body)
+            _create_entry(name, interface, tensors, shapes)
         stream.ExecutableEndOp()
 
 
-def _open(
-    entry: ir.Block, region: ir.Operation, tag: KernelTag, interface: Interface, shapes: Shapes
-) -> Evaluator:
-    b, arguments = Builder(entry), iter(entry.arguments)
-    x_axis = ir.IntegerAttr.get(b.index_type, 0)
-    b.define(WORKGROUP, stream.DispatchWorkgroupIDOp(x_axis).result)
-    b.define(WORKGROUPS, stream.DispatchWorkgroupCountOp(x_axis).result)
-    for name in interface.symbols:
-        b.define(name, next(arguments))
-    scalars = {value: next(arguments) for value in interface.scalars}
-    insertion = interface.insertion
-    *inputs, output = (
-        Binding.open(b, next(arguments), value.type, shapes.of(value))
-        for value in [*interface.tensors, insertion.target if insertion else region.result]
+def _create_part(name: str, body: func.FuncOp) -> None:
+    """Only an `llvm.func` has an address, and IREE lowers only a `func.func` in full."""
+    part = llvm.LLVMFuncOp(
+        f"{name}_part",
+        ir.TypeAttr.get(ir.Type.parse("!llvm.func<void (ptr, i64, i64)>")),
+        linkage=ir.Attribute.parse("#llvm.linkage<internal>"),
+        sym_visibility="private",
     )
-    if insertion:
-        output = insertion.window(output, shapes.of(region.result))
+    with ir.InsertionPoint(block := part.body.blocks.append(*body.type.inputs)):
+        func.CallOp(body, list(block.arguments))
+        llvm.ReturnOp()
+
+
+def _create_entry(name: str, interface: Interface, tensors: list[ir.Value], shapes: Shapes) -> None:
+    index, i64, pointer = ir.IndexType.get(), ir.IntegerType.get_signless(64), team.pointer_type()
+    types = [i64, index, *[index] * len(interface.symbols), *(v.type for v in interface.scalars)]
+    types += [ir.Type.parse("!stream.binding")] * len(tensors)
+    with ir.InsertionPoint(block := func.FuncOp(name, (types, [])).add_entry_block()):
+        address, grains, *rest = block.arguments
+        arguments = iter(rest)
+        sizes = {symbol: next(arguments) for symbol in interface.symbols}
+        values = [*map(team.as_i64, sizes.values()), *(next(arguments) for _ in interface.scalars)]
+        for tensor, binding in zip(tensors, arguments, strict=True):
+            values.append(
+                binding_pointer(
+                    binding,
+                    tensor.type,
+                    shapes.of(tensor),
+                    lambda n: emit_dim(n, sizes.__getitem__),
+                )
+            )
+        array = llvm.alloca(pointer, arith.constant(i64, len(values)), i64)
+        for number, value in enumerate(values):
+            llvm.store(value, _slot(array, number))
+        x_axis = ir.IntegerAttr.get(index, 0)
+        place = stream.DispatchWorkgroupIDOp(x_axis), stream.DispatchWorkgroupCountOp(x_axis)
+        operands = [address, llvm.mlir_addressof(pointer, f"{name}_part"), array]
+        operands += map(team.as_i64, [grains, *(op.result for op in place)])
+        llvm.call(None, operands, [], [], callee=ir.FlatSymbolRefAttr.get("kpad_share"))
+        func.ReturnOp([])
+
+
+def _slot(array: ir.Value, number: int) -> ir.Value:
+    return llvm.getelementptr(
+        array.type, array, [], [number], ir.IntegerType.get_signless(64), None
+    )
+
+
+def _open(
+    block: ir.Block,
+    region: ir.Operation,
+    tag: KernelTag,
+    interface: Interface,
+    tensors: list[ir.Value],
+    shapes: Shapes,
+) -> Evaluator:
+    b, (array, part, parts) = Builder(block), block.arguments
+    kinds = [part.type] * len(interface.symbols) + [value.type for value in interface.scalars]
+    kinds += [array.type] * len(tensors)
+    arguments = iter([llvm.load(kind, _slot(array, number)) for number, kind in enumerate(kinds)])
+    b.define(WORKGROUP, arith.index_cast(b.index_type, part))
+    b.define(WORKGROUPS, arith.index_cast(b.index_type, parts))
+    for name in interface.symbols:
+        b.define(name, arith.index_cast(b.index_type, next(arguments)))
+    scalars = {value: next(arguments) for value in interface.scalars}
+    *inputs, output = (
+        Binding.open(b, next(arguments), value.type, shapes.of(value)) for value in tensors
+    )
+    if interface.insertion:
+        output = interface.insertion.window(output, shapes.of(region.result))
     bindings = dict(zip(interface.tensors, inputs, strict=True))
     return Evaluator(b, region, shapes, tag.lanes, bindings, scalars, output)

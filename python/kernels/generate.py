@@ -4,20 +4,20 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow
 
-from kpad.ir.arithmetic import index_constant
+from kpad.ir.contraction import as_contraction
 from kpad.ir.kernel_tag import tag_of
 from kpad.ir.locations import error_at
 from kpad.ir.ops import REGION, body_of, erase_dead_ops, find_ops, replace_op
 from kpad.ir.shapes import Shapes
+from kpad.kernels import team
 from kpad.kernels.executable import create_executable
 from kpad.kernels.interface import Interface
 from kpad.kernels.report import describe_region, flops_of
 from kpad.passes.base import Compilation, Pass
 from kpad.symbolic import ceildiv, product, total
 
-_THREADS = "kpad.threads"
 _FLOPS_PER_ELEMENT = 16  # what moving an element costs, in the same time
-_FLOPS_PER_WORKGROUP = 1 << 18  # less is done sooner than a second thread can start on it
+_FLOPS_PER_GRAIN = 1 << 17  # less is done sooner than a second thread can start on it
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,6 @@ class GenerateKernels(Pass):
                 if tag is not None:
                     interface = Interface.of(region, shapes)
                     with ir.InsertionPoint.at_block_begin(body_of(module)), region.location:
-                        if not kernels:
-                            _define_thread_count()
                         if interface.fingerprint not in kernels:
                             kernels[interface.fingerprint] = name = f"{tag.name}_{len(kernels)}"
                             create_executable(name, region, tag, interface, shapes)
@@ -45,33 +43,11 @@ class GenerateKernels(Pass):
                 raise error_at(region, str(problem)) from problem
             if tag is not None:
                 _dispatch(name, region, interface, shapes)
+                lanes = tag.lanes
+        if kernels:
+            # IREE's own kernels can only be shared out by IREE's own threads.
+            team.add_host_side(module, lanes, not any(map(as_contraction, find_ops(module))))
         erase_dead_ops(module)
-
-
-def _define_thread_count() -> None:
-    """The device is asked when the module loads, so that one artifact serves any count."""
-    index, i32 = ir.IndexType.get(), ir.IntegerType.get_signless(32)
-    text, create = ir.StringAttr.get, ir.Operation.create
-    declaration = {
-        "sym_name": text(_THREADS),
-        "sym_visibility": text("private"),
-        "type": ir.TypeAttr.get(index),
-    }
-    create("util.global", attributes=declaration)
-    signature = {"function_type": ir.TypeAttr.get(ir.FunctionType.get([], []))}
-    initializer = create("util.initializer", attributes=signature, regions=1)
-    with ir.InsertionPoint(initializer.regions[0].blocks.append()):
-        device = create("hal.devices.get", [ir.Type.parse("!hal.device")], [index_constant(0)])
-        question = {
-            "category": text("hal.dispatch"),
-            "key": text("concurrency"),
-            "default_value": ir.IntegerAttr.get(i32, 1),
-        }
-        answers = [ir.IntegerType.get_signless(1), i32]
-        threads = create("hal.device.query", answers, [device.result], question).results[1]
-        where = {"global": ir.FlatSymbolRefAttr.get(_THREADS)}
-        create("util.global.store", [], [arith.index_cast(index, threads)], where)
-        create("util.return")
 
 
 def _dispatch(name: str, region: ir.Operation, interface: Interface, shapes: Shapes) -> None:
@@ -81,12 +57,12 @@ def _dispatch(name: str, region: ir.Operation, interface: Interface, shapes: Sha
     tensors = [*interface.tensors, insertion.target] if insertion else interface.tensors
     replaced = insertion.op if insertion else region
     with ir.InsertionPoint(replaced), region.location:
-        operands = [*map(shapes.emit_symbol, interface.symbols), *interface.scalars, *tensors]
-        where = {"global": ir.FlatSymbolRefAttr.get(_THREADS), "is_immutable": ir.UnitAttr.get()}
-        threads = ir.Operation.create("util.global.load", [ir.IndexType.get()], [], where).result
+        grains = shapes.emit(ceildiv(work, _FLOPS_PER_GRAIN))
+        operands = [team.load_global(team.TEAM, ir.IntegerType.get_signless(64)), grains]
+        operands += [*map(shapes.emit_symbol, interface.symbols), *interface.scalars, *tensors]
         call = flow.DispatchOp(
             [replaced.result.type],
-            [arith.minui(_workgroups(threads), shapes.emit(ceildiv(work, _FLOPS_PER_WORKGROUP)))],
+            [arith.minui(team.load_global(team.THREADS, grains.type), grains)],
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
             operands,
             [size for value in tensors for size in shapes.emit_dynamic(value)],
@@ -98,9 +74,3 @@ def _dispatch(name: str, region: ir.Operation, interface: Interface, shapes: Sha
 
 def _indices(number: int) -> ir.ArrayAttr:
     return ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), number)])
-
-
-def _workgroups(threads: ir.Value) -> ir.Value:
-    import os
-    more = arith.muli(arith.subi(threads, index_constant(1)), index_constant(int(os.environ.get("WG", 2)) - 1))
-    return arith.addi(more, index_constant(1))

@@ -3,19 +3,20 @@
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, memref, vector
+from iree.compiler.dialects import arith, llvm
 
 from kpad.ir.ops import element_bytes
 from kpad.kernels.builder import SCALAR, Builder, Lanes
-from kpad.kernels.values import type_of
+from kpad.kernels.values import type_of, width_of
 from kpad.symbolic import Dim, stride_along, substitute
 
 CACHE_LINE = 64
+_DYNAMIC_INDEX = -(1 << 31)
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """A flat memref. Bools are stored as bytes."""
+    """A pointer to elements, which addresses count. Bools are stored as bytes."""
 
     b: Builder
     base: ir.Value
@@ -23,11 +24,14 @@ class Buffer:
 
     @classmethod
     def on_stack(cls, b: Builder, size: int, element: ir.Type | None = None) -> "Buffer":
-        return cls(b, b.scratch(size, element or b.f32), element or b.f32)
+        element = element or b.f32
+        with b.at_entry():
+            count = arith.constant(b.i64, size)
+            return cls(b, llvm.alloca(b.pointer, count, element, alignment=CACHE_LINE), element)
 
     @property
     def element_bytes(self) -> int:
-        return element_bytes(self.base.type.element_type)
+        return element_bytes(self.element)
 
     def load(self, address: Dim, lanes: Lanes = SCALAR) -> ir.Value:
         """A scalar if every lane has the same address. Inactive lanes are zero."""
@@ -37,20 +41,17 @@ class Buffer:
         return value
 
     def store(self, value: ir.Value, address: Dim, lanes: Lanes = SCALAR) -> None:
-        b = self.b
+        b, size = self.b, self.element_bytes
         if self.element == b.bool_type:
             value = b.convert("arith.extui", value, b.i8)
-        if not b.varying(address):
-            memref.store(value, self.base, [b.index(address)])
-            return
-        value = b.splat(value, lanes.width)
-        if not self._is_contiguous(address, lanes):
-            start, offsets = self._scattered(address, lanes)
-            vector.scatter(None, self.base, [start], offsets, self._mask(lanes), value)
-        elif lanes.mask is None:
-            vector.store(value, self.base, [self._first(address, lanes)])
+        pointer = self._pointer(address, lanes)
+        value = b.splat(value, lanes.width if b.varying(address) else 1)
+        if width_of(pointer) > 1:
+            llvm.intr_masked_scatter(value, pointer, self._mask(lanes), alignment=size)
+        elif lanes.mask is None or width_of(value) == 1:
+            llvm.store(value, pointer, alignment=size)
         else:
-            vector.maskedstore(self.base, [self._first(address, lanes)], lanes.mask, value)
+            llvm.intr_masked_store(value, pointer, lanes.mask, alignment=size)
 
     def load_vector(self, start: Dim, width: int) -> ir.Value:
         lanes = self.b.lanes(width)
@@ -60,34 +61,39 @@ class Buffer:
         lanes = self.b.lanes(width)
         self.store(value, start + lanes.index, lanes)
 
-    def prefetch(self, address: Dim, locality: int = 2, write: bool = False) -> None:
-        """The address need not be inside the buffer."""
-        memref.prefetch(self.base, [self.b.index(address)], write, locality, True)
+    def prefetch(self, address: Dim, locality: int = 2) -> None:
+        """The address need not be inside the buffer. Locality 3 is the nearest cache."""
+        llvm.intr_prefetch(self._pointer(address, SCALAR), 0, locality, 1)
+
+    @property
+    def _stored(self) -> ir.Type:
+        return self.b.i8 if self.element == self.b.bool_type else self.element
 
     def _load(self, address: Dim, lanes: Lanes) -> ir.Value:
-        b, stored = self.b, self.base.type.element_type
-        if not b.varying(address):
-            return memref.load(self.base, [b.index(address)])
-        kind, zeros = type_of(stored, lanes.width), b.constant(0, stored, lanes.width)
-        if not self._is_contiguous(address, lanes):
-            start, offsets = self._scattered(address, lanes)
-            return vector.gather(kind, self.base, [start], offsets, self._mask(lanes), zeros)
-        if lanes.mask is None:
-            return vector.load(kind, self.base, [self._first(address, lanes)])
-        return vector.maskedload(kind, self.base, [self._first(address, lanes)], lanes.mask, zeros)
+        b, size, pointer = self.b, self.element_bytes, self._pointer(address, lanes)
+        width = lanes.width if b.varying(address) else 1
+        kind = type_of(self._stored, width)
+        if width_of(pointer) == 1 and (lanes.mask is None or width == 1):
+            return llvm.load(kind, pointer, alignment=size)
+        zeros = b.constant(0, self._stored, width)
+        if width_of(pointer) > 1:
+            return llvm.intr_masked_gather(
+                kind, pointer, self._mask(lanes), [zeros], alignment=size
+            )
+        return llvm.intr_masked_load(kind, pointer, lanes.mask, alignment=size, pass_thru=zeros)
 
-    def _is_contiguous(self, address: Dim, lanes: Lanes) -> bool:
-        return self.b.varying(address) == {lanes.name} and stride_along(address, lanes.name) == 1
+    def _pointer(self, address: Dim, lanes: Lanes) -> ir.Value:
+        """To the first lane if the lanes are neighbours, and else to each."""
+        b, varying = self.b, self.b.varying(address)
+        stride = stride_along(address, lanes.name) if varying == {lanes.name} else None
+        if not isinstance(stride, int) or abs(stride) * lanes.width >= 1 << 31:
+            return self._offset(self.base, b.convert("arith.index_cast", b.index(address), b.i64))
+        first = self._pointer(substitute(address, {lanes.name: 0}), SCALAR)
+        return first if stride == 1 else self._offset(first, b.steps(lanes.width, stride, b.i32))
 
-    def _first(self, address: Dim, lanes: Lanes) -> ir.Value:
-        return self.b.index(substitute(address, {lanes.name: 0}))
-
-    def _scattered(self, address: Dim, lanes: Lanes) -> tuple[ir.Value, ir.Value]:
-        b, stride = self.b, stride_along(address, lanes.name)
-        is_regular = b.varying(address) == {lanes.name} and isinstance(stride, int)
-        if is_regular and isinstance(stride, int) and abs(stride) * lanes.width < 1 << 31:
-            return self._first(address, lanes), b.steps(lanes.width, stride, b.i32)
-        return b.index(0), b.index(address)
+    def _offset(self, pointer: ir.Value, offset: ir.Value) -> ir.Value:
+        kind = type_of(pointer.type, width_of(offset))
+        return llvm.getelementptr(kind, pointer, [offset], [_DYNAMIC_INDEX], self._stored, None)
 
     def _mask(self, lanes: Lanes) -> ir.Value:
         return lanes.mask or self.b.constant(1, self.b.bool_type, lanes.width)

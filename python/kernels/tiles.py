@@ -5,21 +5,17 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from kpad.kernels.builder import Builder, Values
+from kpad.kernels.machine import MACHINES
 from kpad.symbolic import Dim
 
 _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
 
 
-# The vector registers of the instruction set that has each number of f32 lanes.
-_REGISTERS = {16: ("xmm", 32), 8: ("xmm", 16), 4: ("v", 32)}
-
-
 def free_registers(b: Builder, lanes: int) -> None:
     """Otherwise LLVM keeps an epilogue's constants in registers, and spills a tile's sums."""
-    prefix, count = _REGISTERS[lanes]
     attributes = {
         "asm_string": ir.StringAttr.get(""),
-        "constraints": ir.StringAttr.get(",".join(f"~{{{prefix}{n}}}" for n in range(count))),
+        "constraints": ir.StringAttr.get(MACHINES[lanes].vector_clobbers),
         "has_side_effects": ir.UnitAttr.get(),
     }
     ir.Operation.create("llvm.inline_asm", attributes=attributes)

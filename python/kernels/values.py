@@ -27,9 +27,10 @@ def type_of(element: ir.Type, width: int) -> ir.Type:
 class Arithmetic:
     def __init__(self, entry: ir.Block) -> None:
         self.index_type, self.f32 = ir.IndexType.get(), ir.F32Type.get()
-        self.bool_type, self.i8, self.i16, self.i32 = map(
-            ir.IntegerType.get_signless, (1, 8, 16, 32)
+        self.bool_type, self.i8, self.i16, self.i32, self.i64 = map(
+            ir.IntegerType.get_signless, (1, 8, 16, 32, 64)
         )
+        self.pointer = ir.Type.parse("!llvm.ptr")
         self._entry = entry
         self._constants: dict[ir.Attribute, ir.Value] = {}
 

@@ -6,6 +6,7 @@ import operator
 import os
 import threading
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 from kpad.errors import Error
@@ -17,6 +18,8 @@ _WORKER_STACK = 2 << 20  # kernels keep up to 512 KB of scratch there
 _KEPT_BYTES = 64 << 20
 _KEPT_SHAPES = 16
 
+INSTANCE = rt.VmInstance()
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(INSTANCE))
 _lock = threading.Lock()
 _devices: dict[tuple[str, int], "Device"] = {}
 
@@ -59,20 +62,25 @@ class Device:
     """Never destroyed: outputs live in its memory pools for as long as the caller keeps them."""
 
     def __init__(self, driver: str, threads: int) -> None:
-        self.is_host = driver == "local"
-        name = driver_name(driver, threads)
+        self.is_host, self.threads = driver == "local", threads
+        self._name = driver_name(driver, threads)
         # local-task pools its buffers; local-sync would ask the system for them on every call.
-        self._caches = name == "local-sync"
+        self._caches = self._name == "local-sync"
         self._shapes_seen: set[Hashable] = set()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    @cached_property
+    def hal(self) -> Any:
         try:
-            self.hal = _create_driver(name, threads).create_default_device(
+            return _create_driver(self._name, self.threads).create_default_device(
                 ["caching"] if self._caches else None
             )
         except (RuntimeError, ValueError, IndexError) as failure:
-            raise Error(f"no {name} device can be used here: {explain(failure)}") from None
-        self.allocator = self.hal.allocator
-        self.instance = rt.VmInstance()
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+            raise Error(f"no {self._name} device can be used here: {explain(failure)}") from None
+
+    @cached_property
+    def allocator(self) -> Any:
+        return self.hal.allocator
 
     def prepare(self, shapes: Hashable) -> None:
         """Bounds the buffer cache, which only reuses a buffer of exactly the size asked for."""

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from kpad.runtime.arrays import (
     buffer_address,
     bytes_of,
 )
-from kpad.runtime.devices import Device
+from kpad.runtime.devices import INSTANCE, Device, get_device
 from kpad.runtime.native import explain, rt
+from kpad.runtime.team import JOIN, Team
 from kpad.weights import SCOPE, Array
 
 _FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
@@ -72,7 +74,6 @@ class Session:
         result_types: Sequence[np.dtype[Any]],
     ) -> None:
         self.process = os.getpid()
-        self._device = device
         self._result_types = result_types
         self._lock = threading.Lock()
         self._staging: dict[int, _Staging] = defaultdict(_Staging)
@@ -81,14 +82,19 @@ class Session:
         self._arguments: Any = None
         self._places: list[tuple[int, tuple[int, ...]]] | None = None
         try:
-            compiled = rt.VmModule.copy_buffer(device.instance, module)
+            compiled = rt.VmModule.copy_buffer(INSTANCE, module)
+            join = compiled.lookup_function(JOIN) if device.threads > 1 else None
+            self._device = device if join is None else get_device("local", 1)
             provider = parameter_index(weights).create_provider(scope=SCOPE)
             modules = [
-                rt.create_io_parameters_module(device.instance, provider),
-                rt.create_hal_module(device.instance, device.hal),
+                rt.create_io_parameters_module(INSTANCE, provider),
+                rt.create_hal_module(INSTANCE, self._device.hal),
                 compiled,
             ]
-            self._context = rt.VmContext(device.instance, modules)
+            self._context = rt.VmContext(INSTANCE, modules)
+            self._team = (
+                nullcontext() if join is None else Team(self._context, join, device.threads)
+            )
         except _FAILURES as failure:
             raise Error(f"IREE could not load it: {explain(failure)}") from None
         self._function = compiled.lookup_function(entry)
@@ -97,7 +103,7 @@ class Session:
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The results share memory with nothing else."""
-        with self._lock:
+        with self._lock, self._team:
             try:
                 return self._call_host(arrays) if self._device.is_host else self._call_gpu(arrays)
             except _FAILURES as failure:

@@ -35,7 +35,7 @@ class StatefulSession(Session):
         arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(len(views))
         for view in views:
             arguments.push_ref(view)
-        with self._lock:
+        with self._lock, self._team:
             self._device.prepare((id(self), *sizes))
             try:
                 self._context.invoke(self._function, arguments, results)

@@ -1,0 +1,63 @@
+"""The compiled side of kpad's thread team, which runtime/team.py describes.
+
+A kernel's entry gathers its arguments into an array, and its body is a function of that array,
+a part and the number of parts, which any thread can call.
+"""
+
+from importlib.resources import files
+from string import Template
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from kpad.ir.ops import body_of, find_ops, ops_of
+from kpad.kernels.machine import MACHINES
+
+THREADS, TEAM = "kpad.threads", "kpad.team"
+
+
+def add_functions(lanes: int, *names: str) -> None:
+    """Copies team.mlir's helpers, and those of its two public functions that are named."""
+    text = Template(_read("team.mlir")).substitute(vars(MACHINES[lanes]))
+    for function in _copy(text, {"kpad_share", "kpad_serve"}.difference(names)):
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+
+
+def add_host_side(module: ir.Operation, lanes: int, can_join: bool) -> None:
+    with ir.InsertionPoint.at_block_begin(body_of(module)):
+        copies = _copy(_read("host.mlir"), set() if can_join else _JOINING)
+    if can_join:
+        inner = find_ops(copies[-2], "builtin.module")[0]
+        ops_of(body_of(inner))[0].erase()  # the declaration
+        with ir.InsertionPoint.at_block_begin(body_of(inner)):
+            add_functions(lanes, "kpad_serve")
+
+
+def load_global(name: str, kind: ir.Type) -> ir.Value:
+    return ir.Operation.create(
+        "util.global.load", [kind], [], {"global": ir.FlatSymbolRefAttr.get(name)}
+    ).result
+
+
+def pointer_type() -> ir.Type:
+    return ir.Type.parse("!llvm.ptr")
+
+
+def as_i64(index: ir.Value) -> ir.Value:
+    return arith.index_cast(ir.IntegerType.get_signless(64), index)
+
+
+_JOINING = {"kpad_team", "kpad.join"}
+
+
+def _read(name: str) -> str:
+    return (files("kpad.kernels") / name).read_text(encoding="utf-8")
+
+
+def _copy(text: str, without: set[str]) -> list[ir.Operation]:
+    source = ir.Module.parse(text)
+    return [
+        op.clone(ip=ir.InsertionPoint.current).operation
+        for op in ops_of(source.body)
+        if "sym_name" not in op.attributes or op.attributes["sym_name"].value not in without
+    ]

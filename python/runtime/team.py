@@ -1,0 +1,101 @@
+"""Threads that help the calling thread through each of kpad's kernels.
+
+IREE's workers sleep after 10 microseconds without work, and waking one can take longer than
+a whole kernel. These spin while a call is under way and for a moment after it, in a loop that
+is compiled into the module (kernels/team.mlir), and the calling thread works too.
+"""
+
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kpad.runtime.arrays import address_of, aligned_bytes
+from kpad.runtime.native import rt
+from kpad.weights import Array
+
+JOIN = "kpad.join"
+_CALLING, _SIZE, _YIELD, _LEAST_GRAINS, _MOST_PARTS = range(5)
+_SLOTS, _SLOTS_PER_MEMBER = 48, 16
+_PATIENCE = 50_000  # turns of a member's loop after a call: about a millisecond
+_LIBC = ctypes.PyDLL(None)
+_SERVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class Team:
+    """A context manager, to be held around each call."""
+
+    def __init__(self, context: Any, join: Any, size: int) -> None:
+        slots = aligned_bytes(8 * (_SLOTS + _SLOTS_PER_MEMBER * size)).view(np.int64)
+        slots[:] = 0
+        slots[_SIZE] = size
+        slots[_YIELD] = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p).value
+        slots[_LEAST_GRAINS], slots[_MOST_PARTS] = (
+            int(os.environ.get("LG", 128)),
+            int(os.environ.get("MP", 4)),
+        )
+        arguments, results = rt.VmVariantList(1), rt.VmVariantList(1)
+        arguments.push_int(address_of(slots))
+        context.invoke(join, arguments, results)
+        serve = _SERVE(int(np.frombuffer(results.get_as_object(0, rt.HalBufferView).map(), "q")[0]))
+
+        def member(number: int) -> _Member:
+            # The default argument keeps the code loaded as long as the thread.
+            return _Member(lambda _=context: serve(address_of(slots), number, _PATIENCE), slots)
+
+        self._slots = slots.data
+        self._members = [member(number) for number in range(1, size)]
+        self._cpu = -1
+        weakref.finalize(self, _dismiss, self._members, os.getpid())
+
+    def __enter__(self) -> None:
+        self._slots[_CALLING] = 1
+        if (cpu := _LIBC.sched_getcpu()) != self._cpu:
+            self._keep_off(cpu)
+        for member in self._members:
+            if member.is_resting:
+                member.wake()
+
+    def __exit__(self, *exception: object) -> None:
+        self._slots[_CALLING] = 0
+
+    def _keep_off(self, cpu: int) -> None:
+        """Linux likes to wake a thread on the waker's own core."""
+        self._cpu, allowed = cpu, os.sched_getaffinity(0)
+        cores = allowed - {cpu} if len(allowed) > len(self._members) else allowed
+        for member in self._members:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(member.native_id or 0, cores)
+
+
+class _Member(threading.Thread):
+    def __init__(self, serve: Callable[[], None], slots: Array) -> None:
+        super().__init__(name="kpad", daemon=True)
+        self.is_resting, self.is_dismissed = True, False
+        self._serve, self._slots, self._alarm = serve, slots, threading.Semaphore(0)
+        self.start()
+
+    def wake(self) -> None:
+        self.is_resting = False
+        self._alarm.release()
+
+    def run(self) -> None:
+        while self._alarm.acquire() and not self.is_dismissed:
+            self._serve()
+            self.is_resting = True
+            if self._slots[_CALLING]:  # the call began while this thread waited for the GIL
+                self.wake()
+
+
+def _dismiss(members: list[_Member], process: int) -> None:
+    """Waits for them, since they run code that is about to be unloaded."""
+    for member in members if process == os.getpid() else []:
+        member.is_dismissed = True
+        member.wake()
+        if member is not threading.current_thread():
+            member.join(timeout=1)
