@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -10,7 +10,8 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
-from kpad.ir.ops import element_type, is_tensor, producer
+from kpad.ir.ops import element_type, is_tensor, producer, users
+from kpad.symbolic import Dim, linearize
 from kpad.weights import SCOPE, Array, Weights
 
 _DTYPES: dict[str, Any] = {
@@ -18,6 +19,7 @@ _DTYPES: dict[str, Any] = {
     **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
 }
+_SMALL_TABLE = 64
 # The bindings have no accessor for this attribute's key.
 _WEIGHT = re.compile(rf'#flow\.parameter\.named<"{SCOPE}"::"([\w.]+)">')
 
@@ -34,6 +36,23 @@ def splat_of(value: ir.Value) -> ir.Attribute | None:
     if isinstance(attribute, ir.DenseElementsAttr):
         return attribute.get_splat_value() if attribute.is_splat else None
     return None if is_tensor(value) else attribute
+
+
+def inline_element(value: ir.Value, position: Sequence[Dim]) -> ir.Attribute | None:
+    """An element of a small table of floats, if its position is known."""
+    table = small_table(value)
+    index = None if table is None else linearize(position, value.type.shape)
+    if table is None or not isinstance(index, int) or not 0 <= index < len(table):
+        return None
+    return ir.FloatAttr.get(element_type(value), table[index])
+
+
+def small_table(value: ir.Value) -> ir.Attribute | None:
+    """The elements of an inline constant that a kernel may take into its code."""
+    constant = producer(value, "arith.constant")
+    table = constant.attributes["value"] if constant else None
+    is_table = isinstance(table, ir.DenseFPElementsAttr) and len(table) <= _SMALL_TABLE
+    return table if is_table and any(u.name == "tensor.extract" for u in users(value)) else None
 
 
 def weight_key(value: ir.Value) -> str | None:

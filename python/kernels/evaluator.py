@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from iree.compiler import ir
 
-from kpad.ir.constants import splat_of
+from kpad.ir.constants import inline_element, splat_of
 from kpad.ir.indexing import (
     PIECEWISE,
     SOFTMAX,
@@ -127,6 +127,8 @@ class Evaluator:
         return value, position
 
     def _compute(self, value: ir.Value, position: Position, lanes: Lanes) -> ir.Value:
+        if (constant := inline_element(value, position)) is not None:
+            return self.b.literal(constant)
         if binding := self._inputs.get(value):
             return binding.buffer.load(binding.address(position), lanes)
         if (constant := splat_of(value)) is not None:

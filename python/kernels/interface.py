@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from kpad.ir.constants import splat_of
+from kpad.ir.constants import small_table, splat_of
 from kpad.ir.ops import find_ops, is_tensor, values_read_by
 from kpad.ir.shapes import Shapes
 from kpad.kernels.in_place import Insertion
@@ -46,7 +46,7 @@ class Interface:
                 number = renamed(shapes.number(value))
             elif constant is None:
                 (tensors if is_tensor(value) else scalars).append(value)
-            parts.append((note(value), constant, number))
+            parts.append((note(value), constant, number, small_table(value)))
         for op in ops:
             arguments = [
                 value for part in op.regions for block in part for value in block.arguments

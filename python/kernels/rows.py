@@ -1,12 +1,15 @@
 """The kernel for everything but contractions: it walks the result and asks for each vector."""
 
+import itertools
+
 from iree.compiler import ir
 
-from kpad.ir.indexing import PIECEWISE, replaced
+from kpad.ir.indexing import PIECEWISE, RELABELS, replaced
 from kpad.ir.kernel_tag import KernelTag
-from kpad.ir.ops import find_ops
-from kpad.ir.regions import region_ops
-from kpad.ir.structured import Position
+from kpad.ir.ops import RESHAPES, find_ops, producer
+from kpad.ir.regions import is_inside, region_ops
+from kpad.ir.structured import Position, as_structured
+from kpad.ir.tiling import tile_of
 from kpad.kernels.builder import SCALAR, Lanes
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.sharing import my_range, my_shares, unflatten
@@ -17,15 +20,21 @@ _MAX_SCALAR_ROW = 3  # shorter rows than a gather is worth
 
 
 def generate_rows(evaluator: Evaluator, tag: KernelTag) -> None:
-    b, shape = evaluator.b, list(evaluator.output.shape)
-    split = _first_vectorized_axis(evaluator, shape)
+    for op in region_ops(evaluator.region):
+        if sides := tile_of(op):
+            return _generate_tiles(evaluator, op.result, sides)
+    b, walked = evaluator.b, _walked_value(evaluator)
+    shape = list(evaluator.shapes.of(walked))
+    split = _first_vectorized_axis(evaluator, walked, shape)
     outer, inner = shape[:split], shape[split:]
     length = product(inner)
     with my_shares(b, product(outer)) as share:
         row = unflatten(b, share.item, outer)
 
         def write(start: Dim, lanes: Lanes) -> None:
-            evaluator.write((*row, *delinearize(start + lanes.index, inner)), lanes)
+            position = (*row, *delinearize(start + lanes.index, inner))
+            with evaluator.given(walked, evaluator.element(walked, position, lanes)):
+                evaluator.write(evaluator.landing(walked, position), lanes)
 
         if isinstance(length, int) and length <= _MAX_SCALAR_ROW:
             first, stop = share.of(1)
@@ -34,6 +43,7 @@ def generate_rows(evaluator: Evaluator, tag: KernelTag) -> None:
                     write(index, SCALAR)
         else:
             b.each_vector(length, tag.lanes, write, share.of(ceildiv(length, tag.lanes)))
+    return None
 
 
 def write_zeros(evaluator: Evaluator) -> None:
@@ -48,14 +58,49 @@ def write_zeros(evaluator: Evaluator) -> None:
 
         def write(start: Dim, lanes: Lanes) -> None:
             position = replaced(row, axis, output.shape[axis] + start + lanes.index)
-            output.buffer.store(
-                b.constant(0, output.buffer.element), output.address(position), lanes
-            )
+            zero = b.constant(0, output.buffer.element)
+            output.buffer.store(zero, output.address(position), lanes)
 
         b.each_vector(output.layout.zeros, evaluator.width, write)
 
 
-def _first_vectorized_axis(evaluator: Evaluator, shape: list[Dim]) -> int:
+def _generate_tiles(evaluator: Evaluator, value: ir.Value, sides: list[int]) -> None:
+    """Asks for a whole tile at once, so that what its elements share is computed once."""
+    b, (*shape, length) = evaluator.b, evaluator.shapes.of(value)
+    grid = [ceildiv(size, side) for size, side in zip(shape, sides, strict=False)]
+    with b.loop(*my_range(b, product(grid))) as index:
+        corner = [i * side for i, side in zip(unflatten(b, index, grid), sides, strict=False)]
+
+        def write(start: Dim, lanes: Lanes) -> None:
+            positions = [
+                (
+                    *(i + offset for i, offset in zip(corner, offsets, strict=True)),
+                    start + lanes.index,
+                )
+                for offsets in itertools.product(*map(range, sides[:-1]))
+            ]
+            for position in positions:
+                elements = evaluator.element(value, position, lanes)
+                inside = b.all_of(map(b.less, position, shape))
+                with b.when(inside), evaluator.given(value, elements):
+                    evaluator.write(evaluator.landing(value, position), lanes)
+
+        b.each_vector(length, evaluator.width, write)
+
+
+def _walked_value(evaluator: Evaluator) -> ir.Value:
+    """The result before its last views: in that shape, rows are what the ops work on."""
+    region, value = evaluator.region, evaluator.result
+    has_rows = any(map(is_reduction, region_ops(region)))
+    while (op := producer(value)) and op.operands and is_inside(op.operands[0], region):
+        structured = as_structured(op) if has_rows else None
+        if op.name not in (*RELABELS, *RESHAPES) and not (structured and structured.is_transpose):
+            break
+        value = op.operands[0]
+    return value
+
+
+def _first_vectorized_axis(evaluator: Evaluator, walked: ir.Value, shape: list[Dim]) -> int:
     """Trailing axes are walked as one where every tensor is contiguous across them."""
     last = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
     if any(is_reduction(op) or _has_indices(op) for op in region_ops(evaluator.region)):
@@ -64,8 +109,10 @@ def _first_vectorized_axis(evaluator: Evaluator, shape: list[Dim]) -> int:
     for axis in range(last):
         inner = delinearize(b.probe() * lanes.width + lanes.index, shape[axis:])
         position: Position = (*map(b.probe, shape[:axis]), *inner)
-        contiguous = stride_along(evaluator.output.address(position), lanes.name) == 1
-        if contiguous and not evaluator.gathers(evaluator.result, position, lanes):
+        address = evaluator.output.address(evaluator.landing(walked, position))
+        if stride_along(address, lanes.name) == 1 and not evaluator.gathers(
+            walked, position, lanes
+        ):
             return axis
     return last
 

@@ -21,6 +21,7 @@ _ON_INDICES: dict[str, Callable[[Dim, Dim], Dim]] = {
     "arith.addi": operator.add,
     "arith.subi": operator.sub,
     "arith.muli": operator.mul,
+    "arith.remui": operator.mod,
 }
 _DIVISIONS = {
     f"arith.{name}{sign}i" for name in ("div", "rem", "ceildiv", "floordiv") for sign in "su"

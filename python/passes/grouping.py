@@ -17,12 +17,14 @@ from kpad.ir.indexing import is_view
 from kpad.ir.ops import RESHAPES, init_of, is_tensor, ops_of, producer, values_read_by
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured, as_structured, plain_loop
+from kpad.ir.tiling import tile_of
 from kpad.passes.access import Access, Reach, can_fuse, is_reduction, operand_accesses
 from kpad.passes.epilogues import find_epilogue
 from kpad.passes.fusability import is_f32, is_native
 from kpad.symbolic import product
 
 _MAX_INPUTS = 40  # bounds a kernel's bindings and its code
+_MAX_OPS = 64  # bounds the depth to which its kernel's generator recurses
 _MAX_ACCESSES = 4  # a layer norm reads its input three times
 _MAX_REDUCTIONS = 2
 _FREE = (*RESHAPES, "tensor.cast")  # outside a dispatch these cost nothing
@@ -54,6 +56,7 @@ class _Grouping:
         self._order = {op: place for place, op in enumerate(ops_of(block))}
         self._claimed: dict[ir.Operation, Group] = {}
         self._packed: set[ir.Operation] = set()  # the products of an attention
+        self._transforms: set[ir.Operation] = set()  # these read a pad in place
         self._readers: dict[ir.Value, dict[Group, set[Access]]] = defaultdict(dict)
         self._stored: set[ir.Value] = set()  # needed in memory
         self._prefixes = (f"i{number}_" for number in itertools.count())
@@ -63,6 +66,8 @@ class _Grouping:
         for op in self._order:
             if op not in self._claimed and (contraction := as_contraction(op)):
                 self._claim_epilogue(contraction)
+            elif tile_of(op) and self._native_kernels:
+                self._claim_tiles(op)
         for op in reversed(self._order):
             self._place(op)
         for group in self.groups:
@@ -83,17 +88,26 @@ class _Grouping:
         if not native and has_window(contraction):
             return
 
-        def epilogue(root: ir.Operation) -> list[ir.Operation]:
-            return find_epilogue(root, self._order, lambda op: self._fits(op, native), self._shapes)
-
-        ops = [contraction.op, *epilogue(contraction.op)]
+        ops = [contraction.op, *self._epilogue(contraction.op, native)]
         softmax = softmax_reading(ops[-1].result) if native else None
         attention = softmax and match_attention(contraction, softmax, self._shapes)
         if attention:
             rest = [*attention.between, attention.output.op]
             if is_f32(rest[-1]) and all(op in self._order and self._fits(op, True) for op in rest):
-                ops += [*rest, *epilogue(rest[-1])]
+                ops += [*rest, *self._epilogue(rest[-1], native)]
                 self._packed.update((contraction.op, rest[-1]))
+        self._claim(ops, native)
+
+    def _claim_tiles(self, op: ir.Operation) -> None:
+        shared = producer(op.operands[0])
+        assert shared is not None
+        self._transforms.add(shared)
+        self._claim([shared, op, *self._epilogue(op, native=True)], native=True)
+
+    def _epilogue(self, root: ir.Operation, native: bool) -> list[ir.Operation]:
+        return find_epilogue(root, self._order, lambda op: self._fits(op, native), self._shapes)
+
+    def _claim(self, ops: list[ir.Operation], native: bool) -> None:
         while ops[-1].name in _FREE:
             ops.pop()
         self.groups.append(group := Group(native))
@@ -123,6 +137,8 @@ class _Grouping:
 
     def _can_join(self, op: ir.Operation, group: Group, accesses: set[Access]) -> bool:
         if not self._fits(op, group.native) or group.inputs + len(op.operands) > _MAX_INPUTS:
+            return False
+        if len(group.ops) >= _MAX_OPS:
             return False
         if not is_view(op) and len(accesses) > _MAX_ACCESSES:
             return False
@@ -161,7 +177,7 @@ class _Grouping:
             if op in self._packed:
                 reach = Reach.PACKING
             elif is_reduction(op):
-                reach = Reach.VIEWS
+                reach = Reach.PIECES if op in self._transforms else Reach.VIEWS
             else:
                 once = product(self._shapes.of(operand)) == elements
                 reach = Reach.ELEMENTWISE if once else Reach.PIECES

@@ -12,12 +12,14 @@ from kpad.passes.resolve_encodings import ResolveEncodings
 from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.set_encodings import SetEncodings
 from kpad.passes.settle_encodings import SettleEncodings
+from kpad.passes.winograd import Winograd
 
 
 def encoding_passes(target: str, padding: Padding = "auto") -> list[Pass]:
     """These end in the resolved IR that an artifact stores."""
     return [
         OutlineWeights(),
+        Winograd(target),
         FormDispatchRegions(target),
         SetEncodings(),
         PropagateEncodings(),

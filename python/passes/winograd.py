@@ -1,0 +1,201 @@
+"""Winograd's convolution: transform tiles of the image, multiply, and transform back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.dialects import arith, linalg, tensor
+
+from kpad.ir.arithmetic import index_constant
+from kpad.ir.constants import constant_loader, create_inline, derive_constant, splat_of
+from kpad.ir.contraction import as_contraction
+from kpad.ir.ops import create_empty, erase_dead_ops, find_ops, producer, replace_op, terminator_of
+from kpad.ir.regions import enclosing_region
+from kpad.ir.shapes import DYNAMIC, Shapes
+from kpad.ir.structured import Structured, loop_symbol
+from kpad.ir.tiling import set_tile
+from kpad.passes.base import Compilation, Pass
+from kpad.passes.fusability import is_f32
+from kpad.targets import find_target
+from kpad.weights import Array, Weights
+
+# Where the polynomials are evaluated, by a tile's side. These lose the fewest bits.
+_POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
+# Measured, in multiply-adds: moving an element through a transform, and loading a weight.
+_TRANSFORM_COST, _WEIGHT_COST = 50, 12
+_LEAST_GAIN = 1.25
+
+
+@dataclass(frozen=True)
+class Winograd(Pass):
+    """Rewrites 3x3 convolutions with stride 1 to need up to a quarter of the multiplications."""
+
+    name = "kpad-winograd"
+
+    target: str = "cpu"
+
+    def run(self, module: ir.Operation, compilation: Compilation) -> None:
+        if find_target(self.target).vectors is None:
+            return
+        for op in find_ops(module, "linalg.generic"):
+            conv = as_contraction(op)
+            if conv and _is_candidate(conv, compilation.weights) and (side := _best_side(conv)):
+                with ir.InsertionPoint(op), op.location:
+                    replace_op(op, _rewrite(conv, side, compilation.weights))
+        erase_dead_ops(module)
+
+
+def transforms(side: int) -> tuple[Array, Array, Array]:
+    """The matrices for the image, the filter and the result, by Toom and Cook's construction."""
+    size = side + 2
+
+    def evaluation(terms: int) -> Array:  # the last row is the point at infinity
+        return np.vstack([np.vander(_POINTS[side], terms, increasing=True), np.eye(terms)[-1]])
+
+    interpolation = np.linalg.inv(evaluation(size)).T.round(12)
+    # Each row ends in a 1, which costs no multiplication; the filter takes the factor.
+    factors = np.array([row[row.nonzero()][-1] for row in interpolation])[:, None]
+    return interpolation / factors, evaluation(3) * factors, evaluation(side).T
+
+
+def _is_candidate(conv: Structured, weights: Weights) -> bool:
+    n, y, x, f, i, j, c = map(loop_symbol, range(7))
+    if conv.maps != ((n, y + i, x + j, c), (i, j, c, f), (n, y, x, f)) or not is_f32(conv.op):
+        return False
+    image, filters = conv.inputs
+    start = splat_of(conv.init)
+    return (
+        filters.type.shape[:2] == [3, 3]
+        and DYNAMIC not in [*image.type.shape[1:], *conv.op.result.type.shape[1:]]
+        and image.type.encoding is None
+        and start is not None
+        and start.value == 0
+        and constant_loader(filters, weights) is not None
+        and enclosing_region(conv.op) is None
+    )
+
+
+def _best_side(conv: Structured) -> int | None:
+    images, height, width, filters = conv.op.result.type.shape
+    images, channels = max(images, 1), conv.inputs[0].type.shape[-1]
+
+    def cost(side: int) -> int:
+        tiles = images * -(-height // side) * -(-width // side)
+        products = max(tiles, _WEIGHT_COST) * channels * filters
+        return int((side + 2) ** 2 * (products + tiles * (channels + filters) * _TRANSFORM_COST))
+
+    side = min(_POINTS, key=cost)
+    direct = 9 * max(images * height * width, _WEIGHT_COST) * channels * filters
+    return side if cost(side) * _LEAST_GAIN < direct else None
+
+
+def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
+    image, filters = conv.inputs
+    images, height, width, count = conv.op.result.type.shape
+    size, channels, f32 = side + 2, image.type.shape[-1], ir.F32Type.get()
+    tiles = [images, -(-height // side), -(-width // side)]
+    batch = Shapes().emit_dynamic(conv.op.result)
+    of_image, of_filter, of_result = transforms(side)
+    a, b, n, y, x, c, k = map(ir.AffineDimExpr.get, range(7))
+    planes, step = [size, size, *tiles], partial(_apply_matrix, batch)
+
+    padded = _extend(image, tiles[1] * side + 2, tiles[2] * side + 2)
+    half = step(of_image, padded, [n, y * side + k, x * side + b, c], [*planes, channels], 0)
+    spread = step(of_image, half, [a, k, n, y, x, c], [*planes, channels], 1)
+    set_tile(spread, [size, size, 1, 1, 1, 1])
+
+    def transform_filters(array: Array) -> Array:
+        return np.tensordot(np.kron(of_filter, of_filter), array.reshape(9, -1), 1).astype("f")
+
+    kind = ir.RankedTensorType.get([size, size, channels, count], f32)
+    spectra = derive_constant(
+        filters,
+        lambda w: transform_filters(w).reshape(kind.shape),
+        f"winograd {side}",
+        kind,
+        weights,
+    )
+    products = _sum(
+        [(spread, [a, b, n, y, x, k]), (spectra, [a, b, k, c])],
+        _zeros([*planes, count], batch),
+        lambda left, right, total: arith.addf(total, arith.mulf(left, right)),
+    )
+
+    half = step(of_result, products, [k, b, n, y, x, c], [side, size, *tiles, count], 0)
+    n, y, x, c, k = map(ir.AffineDimExpr.get, range(5))
+    places = [y % side, k, n, *(ir.AffineExpr.get_floor_div(i, side) for i in (y, x)), c]
+    result = step(of_result, half, places, [images, height, width, count], 2)
+    set_tile(result, [1, side, side, 1])
+    return result
+
+
+def _extend(image: ir.Value, height: int, width: int) -> ir.Value:
+    """With zeros up to whole tiles, in the same pad as the convolution's own where it has one."""
+    shape, low = image.type.shape, [0] * 4
+    kind = ir.RankedTensorType.get([shape[0], height, width, shape[3]], ir.F32Type.get())
+    if (pad := producer(image, "tensor.pad")) and len(pad.operands) == 1:
+        filler = splat_of(terminator_of(pad).operands[0])
+        widths = zip(pad.attributes["static_low"], pad.attributes["static_high"], strict=True)
+        if filler is not None and filler.value == 0 and next(widths) == (0, 0):
+            image, low = pad.operands[0], list(pad.attributes["static_low"])
+    sizes = zip(kind.shape[1:], image.type.shape[1:], low[1:], strict=True)
+    high = [0, *(max(whole - size - before, 0) for whole, size, before in sizes)]
+    lengths = zip(image.type.shape[1:], low[1:], high[1:], strict=True)
+    kind = ir.RankedTensorType.get([shape[0], *map(sum, lengths)], kind.element_type)
+    zero = arith.constant(kind.element_type, 0.0)
+    wider = tensor.PadOp(kind, image, [], [], low, high)
+    with ir.InsertionPoint(wider.region.blocks.append(*[ir.IndexType.get()] * 4)):
+        tensor.YieldOp(zero)
+    return wider.result
+
+
+def _apply_matrix(
+    batch: list[ir.Value],
+    matrix: Array,
+    source: ir.Value,
+    indices: list[ir.AffineExpr],
+    shape: list[int],
+    axis: int,
+) -> ir.Value:
+    """Sums `matrix[index along axis, k] * source[indices]` over the last loop, k."""
+    f32 = ir.F32Type.get()
+    table = create_inline(matrix.astype("f"), ir.RankedTensorType.get(matrix.shape, f32))
+    extent = create_empty(ir.RankedTensorType.get([matrix.shape[1]], f32), [])
+    # These flags let the zeros and ones of the matrix cost nothing.
+    fast = ir.Attribute.parse("#arith.fastmath<nnan,ninf,nsz,contract>")
+
+    def body(element: ir.Value, unused: ir.Value, total: ir.Value) -> ir.Value:
+        row = arith.remui(linalg.IndexOp(axis).result, index_constant(len(matrix)))
+        factor = tensor.extract(table, [row, linalg.IndexOp(len(shape)).result])
+        return arith.addf(total, arith.mulf(element, factor, fastmath=fast), fastmath=fast)
+
+    inputs = [(source, indices), (extent, [ir.AffineDimExpr.get(len(shape))])]
+    return _sum(inputs, _zeros(shape, batch), body)
+
+
+def _zeros(shape: list[int], batch: list[ir.Value]) -> ir.Value:
+    kind = ir.RankedTensorType.get(shape, ir.F32Type.get())
+    return linalg.fill(arith.constant(kind.element_type, 0.0), outs=[create_empty(kind, batch)])
+
+
+def _sum(
+    inputs: Sequence[tuple[ir.Value, list[ir.AffineExpr]]],
+    start: ir.Value,
+    body: Callable[..., ir.Value],
+) -> ir.Value:
+    """A generic with a loop for each dim of the result, and one more that is reduced."""
+    rank = start.type.rank
+    maps = [*(indices for _, indices in inputs), list(map(ir.AffineDimExpr.get, range(rank)))]
+    kinds = [*["parallel"] * rank, "reduction"]
+    generic = linalg.GenericOp(
+        [start.type],
+        [value for value, _ in inputs],
+        [start],
+        ir.ArrayAttr.get([ir.AffineMapAttr.get(ir.AffineMap.get(rank + 1, 0, m)) for m in maps]),
+        ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds]),
+    )
+    with ir.InsertionPoint(block := generic.region.blocks.append(*[ir.F32Type.get()] * len(maps))):
+        linalg.YieldOp([body(*block.arguments)])
+    return generic.result
