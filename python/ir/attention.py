@@ -49,7 +49,7 @@ def match_attention(scores: Structured, softmax: ir.Operation, shapes: Shapes) -
         between += readers
         weights = readers[0].result
     output = as_contraction(readers[0]) if len(readers) == 1 else None
-    roles = output and roles_of(output, shapes)
+    roles = roles_of(output, shapes) if output else None
     if output is None or roles is None or not all(map(_is_simple, (scores, output))):
         return None
     if [operand == weights for operand in output.inputs] != [roles.lhs == 0, roles.lhs == 1]:
@@ -66,7 +66,9 @@ def match_attention(scores: Structured, softmax: ir.Operation, shapes: Shapes) -
     key_index, axis = loops[output.reductions[0]], softmax.attributes["dimension"].value
     if row[axis] != key_index or _uses(row[:axis] + row[axis + 1 :], key_index):
         return None
-    if key_index == 0 or shapes.of(softmax.result)[axis] != sizes[output.reductions[0]]:
+    if key_index == 0:
+        return None
+    if shapes.of(softmax.result)[axis] != shapes.of(weights)[start.index(key_index)]:
         return None
     path = trace(softmax.operands[0], row, shapes, lambda op: _follows(op, scores.op))
     score = next((position for value, position in path if value == scores.op.result), None)
@@ -112,7 +114,7 @@ def _is_zero(value: ir.Value) -> bool:
 
 
 def _nan_guard(weights: ir.Value) -> list[ir.Operation]:
-    """The elementwise ops, in order, that replace NaN in `weights` with zero and do nothing else."""
+    """The elementwise ops, in order, that do nothing but replace NaN in `weights` with zero."""
     ops = users(weights)
     if len(ops) not in (1, 2) or ops[0].block != ops[-1].block:
         return []

@@ -27,7 +27,7 @@ def mask_of(attention: Attention, shapes: Shapes) -> Mask | None:
     while (op := producer(value)) is not None and is_view(op):
         value, position = op.operands[0], source_position(op, position, shapes)
     last = as_structured(op)
-    step = last and producer(last.yielded, "arith.select", "arith.addf")
+    step = producer(last.yielded, "arith.select", "arith.addf") if last else None
     if last is None or step is None or last.reductions:
         return None
     loops = last.loops_at(position)

@@ -14,9 +14,9 @@ from kpad.ir.attention import Attention, Operand
 from kpad.ir.attention_mask import mask_of
 from kpad.ir.kernel_tag import KernelTag
 from kpad.kernels.attention_indexing import Query, keys_in_sight
-from kpad.kernels.builder import Builder, Condition, Lanes, Values
+from kpad.kernels.attention_softmax import RunningRows
+from kpad.kernels.builder import Builder, Condition, Values
 from kpad.kernels.evaluator import Evaluator
-from kpad.kernels.functions import exp_of_nonpositive
 from kpad.kernels.memory import Buffer
 from kpad.kernels.reductions import masked
 from kpad.kernels.sharing import my_range, unflatten
@@ -26,7 +26,6 @@ from kpad.symbolic import Dim, ceildiv, minimum, product, symbols_of
 _FEW_QUERIES = 4  # more are worth copying the keys into panels for
 _MAX_GROUP = 8
 _BLOCK_KEYS = 512
-_LOWEST = -3.4028234663852886e38  # not -inf, which minus itself is NaN
 
 
 def has_few_queries(evaluator: Evaluator, match: Attention) -> Condition:
@@ -52,12 +51,8 @@ def generate_decode_attention(evaluator: Evaluator, match: Attention, tag: Kerne
 class _Decode:
     def __init__(self, evaluator: Evaluator, match: Attention, tag: KernelTag) -> None:
         self.evaluator, self.b, self.match, self.width = evaluator, evaluator.b, match, tag.lanes
-        b, width = self.b, self.width
         self.sizes = evaluator.shapes.of_loops(match.output)
         self.mask = mask_of(match, evaluator.shapes)
-        features = self.sizes[match.roles.column]
-        assert isinstance(features, int)
-        self.features = features
         self.group_loops = [
             loop
             for loop in match.roles.rows
@@ -67,15 +62,8 @@ class _Decode:
         self.sharers = product(self.sizes[loop] for loop in self.group_loops)
         self.group = max(n for n in range(1, _MAX_GROUP + 1) if self.sharers % n == 0)
         self.tile_vectors = max(1, tag.tile_rows * tag.tile_vectors // self.group)
-        self.query_stride = -(-match.head_size // width) * width
-        self.output_stride = -(-features // width) * width
-
-        self.queries = Buffer.on_stack(b, self.group * self.query_stride)
-        self.products = Buffer.on_stack(b, self.group * width * width)
-        self.weights = Buffer.on_stack(b, self.group * _BLOCK_KEYS)
-        self.outputs = Buffer.on_stack(b, self.group * self.output_stride)
-        self.largest = Buffer.on_stack(b, self.group)
-        self.totals = Buffer.on_stack(b, self.group * width)
+        self.rows = RunningRows(evaluator, match, self.group, self.group, _BLOCK_KEYS)
+        self.products = Buffer.on_stack(self.b, self.group * self.width * self.width)
 
     def generate(self) -> None:
         b, roles = self.b, self.match.roles
@@ -86,7 +74,7 @@ class _Decode:
             *indices, self.part = unflatten(b, item, grid)
             self.head = Query(self.evaluator, self.match, dict(zip(loops, indices, strict=True)))
             with b.loop(self.group) as row:
-                self._start(row)
+                self.rows.start(row, self._query(row))
             with b.loop(b.let(ceildiv(all_keys, _BLOCK_KEYS))) as block:
                 first = block * _BLOCK_KEYS
                 rows = [self._query(row) for row in range(self.group)]
@@ -94,31 +82,15 @@ class _Decode:
                 keys = keys_in_sight(rows, self.mask, first, keys)
                 with b.when(b.less(0, keys)):
                     self._score(first, keys)
-                    with b.loop(self.group) as row:
-                        self._weigh(row, first, keys)
+                    self.rows.weigh(0, self.group, self._query, first, keys)
                     self._add_values(first, keys)
             with b.loop(self.group) as row:
-                self._finish(row)
+                self.rows.finish(row, self._query(row))
 
     def _query(self, row: Dim) -> Query:
         sizes = [self.sizes[loop] for loop in self.group_loops]
         indices = unflatten(self.b, self.part * self.group + row, sizes)
         return self.head.moved(dict(zip(self.group_loops, indices, strict=True)))
-
-    def _start(self, row: Dim) -> None:
-        b, width, query = self.b, self.width, self._query(row)
-
-        def copy(start: Dim, lanes: Lanes) -> None:
-            elements = query.read(self.match.query, lanes, depth=start + lanes.index)
-            place = row * self.query_stride + start
-            self.queries.store_vector(masked(b, elements, lanes, 0), place, width)
-
-        b.each_vector(self.match.head_size, width, copy)
-        zero = b.constant(0, b.f32)
-        for start in range(0, self.output_stride, width):
-            self.outputs.store_vector(zero, row * self.output_stride + start, width)
-        self.totals.store_vector(zero, row * width, width)
-        self.largest.store(b.constant(_LOWEST, b.f32), row)
 
     def _score(self, first_key: Dim, keys: Dim) -> None:
         """A vector of keys at a time, so that their lanes are summed together."""
@@ -130,60 +102,36 @@ class _Decode:
                 for start in range(0, size, width):
                     x = self._read(self.match.key, key, start, size)
                     for row in range(self.group):
-                        query = self.queries.load_vector(row * self.query_stride + start, width)
+                        query = self.rows.queries.load_vector(
+                            row * self.rows.query_stride + start, width
+                        )
                         sums[row] = b.fma(query, x, sums[row])
                 for row, value in enumerate(sums):
                     self.products.store_vector(value, (row * width + lane) * width, width)
-            with b.loop(self.group) as row:
-                places = [(row * width + lane) * width for lane in range(width)]
+            with b.loop(self.group) as head:
+                places = [(head * width + lane) * width for lane in range(width)]
                 scores = _sum_each(b, [self.products.load_vector(at, width) for at in places])
-                self.weights.store_vector(scores, row * _BLOCK_KEYS + number * width, width)
-
-    def _weigh(self, row: Dim, first_key: Dim, keys: Dim) -> None:
-        """Turns a row of scores into weights, and shrinks what earlier blocks added."""
-        b, width, query = self.b, self.width, self._query(row)
-
-        def logits(start: Dim, lanes: Lanes, carried: Values) -> Values:
-            place = row * _BLOCK_KEYS + start
-            x = query.logits(self.weights.load_vector(place, width), first_key + start, lanes)
-            self.weights.store_vector(x, place, width)
-            return [b.at_least(carried[0], x)]
-
-        def exponentiate(number: Dim, carried: Values) -> Values:
-            place = row * _BLOCK_KEYS + number * width
-            x = exp_of_nonpositive(b, b.subtract(self.weights.load_vector(place, width), now))
-            self.weights.store_vector(x, place, width)
-            return [b.add(carried[0], x)]
-
-        before = b.splat(self.largest.load(row), width)
-        now = b.largest_lane(b.fold_vectors(keys, width, [before], logits)[0])
-        self.largest.store(now, row)
-        shrink = exp_of_nonpositive(b, b.subtract(before, now))
-        for start in range(0, self.output_stride, width):
-            place = row * self.output_stride + start
-            shrunk = b.multiply(self.outputs.load_vector(place, width), shrink)
-            self.outputs.store_vector(shrunk, place, width)
-        total = b.multiply(self.totals.load_vector(row * width, width), shrink)
-        [total] = b.fold(ceildiv(keys, width), [total], exponentiate)
-        self.totals.store_vector(total, row * width, width)
+                self.rows.weights.store_vector(scores, head * _BLOCK_KEYS + number * width, width)
 
     def _add_values(self, first_key: Dim, keys: Dim) -> None:
-        starts = range(0, self.features, self.width)
+        starts = range(0, self.rows.features, self.width)
         for number in range(0, len(starts), self.tile_vectors):
             self._add_features(first_key, keys, starts[number : number + self.tile_vectors])
 
     def _add_features(self, first_key: Dim, keys: Dim, starts: range) -> None:
-        places = [row * self.output_stride + start for row in range(self.group) for start in starts]
+        places = [
+            row * self.rows.output_stride + start for row in range(self.group) for start in starts
+        ]
         sums = multiply_add(
             self.b,
-            [self.outputs.load_vector(place, self.width) for place in places],
+            [self.rows.outputs.load_vector(place, self.width) for place in places],
             len(starts),
             keys,
-            lambda row, k: self.weights.load(row * _BLOCK_KEYS + k),
-            lambda k, n: self._read(self.match.value, first_key + k, starts[n], self.features),
+            lambda row, k: self.rows.weights.load(row * _BLOCK_KEYS + k),
+            lambda k, n: self._read(self.match.value, first_key + k, starts[n], self.rows.features),
         )
         for value, place in zip(sums, places, strict=True):
-            self.outputs.store_vector(value, place, self.width)
+            self.rows.outputs.store_vector(value, place, self.width)
 
     def _read(self, operand: Operand, key: Dim, start: int, size: int) -> ir.Value:
         """A vector of one key or value, with zeros past its end."""
@@ -192,16 +140,6 @@ class _Decode:
         return masked(
             self.b, self.head.read(operand, lanes, key=key, depth=run, feature=run), lanes, 0
         )
-
-    def _finish(self, row: Dim) -> None:
-        b, width, query = self.b, self.width, self._query(row)
-        total = b.across_lanes("arith.addf", self.totals.load_vector(row * width, width))
-
-        def write(start: Dim, lanes: Lanes) -> None:
-            sums = self.outputs.load_vector(row * self.output_stride + start, width)
-            query.write(sums, total, start, lanes)
-
-        b.each_vector(self.features, width, write)
 
 
 def _sum_each(b: Builder, vectors: Values) -> ir.Value:

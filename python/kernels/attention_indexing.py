@@ -10,10 +10,11 @@ from iree.compiler.dialects import arith, vector
 from kpad.ir.attention import Attention, Operand
 from kpad.ir.attention_mask import Mask
 from kpad.ir.structured import Position
-from kpad.kernels.builder import Lanes, Values
+from kpad.kernels.builder import SCALAR, Lanes, Values
 from kpad.kernels.evaluator import Evaluator
+from kpad.kernels.memory import CACHE_LINE
 from kpad.kernels.reductions import masked
-from kpad.symbolic import Dim, substitute
+from kpad.symbolic import Dim, stride_along, substitute, symbols_of
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,20 @@ class Query:
             value = b.apply("arith.xori", value, 1)
         return masked(b, value, lanes, 0)
 
+    def prefetch_bias(self, first_key: Dim, keys: int) -> None:
+        """Fetches the row's part of each mask or bias that has a row for every query."""
+        evaluator, key, scores = self.evaluator, self.evaluator.b.probe(), self.match.scores.op
+        query = symbols_of(*(self.indices[loop] for loop in self.match.roles.rows[-1:]))
+        position = self.position(self.match.logits, key=key)
+        for binding, at in evaluator.reads(
+            self.match.logits.value, position, lambda op: op != scores
+        ):
+            if stride_along(at, str(key)) == 1 and query & symbols_of(at):
+                first = substitute(at, {str(key): first_key})
+                line = CACHE_LINE // binding.buffer.element_bytes
+                for offset in range(0, keys + 1, line):
+                    binding.buffer.prefetch(first + offset, locality=3)
+
     def write(self, sums: ir.Value, total: ir.Value, first_feature: Dim, lanes: Lanes) -> None:
         """Divides weighted values by the weights' total, and applies the epilogue."""
         b, output = self.evaluator.b, self.match.output
@@ -83,4 +98,9 @@ def keys_in_sight(queries: Sequence[Query], mask: Mask | None, first_key: Dim, k
         any_seen = vector.reduction(b.bool_type, vector.CombiningKind.OR, seen)
         return [b.select(any_seen, b.index(start + lanes.count), carried[0])]
 
-    return b.name(b.fold_vectors(keys, width, [b.index(0)], step)[0])
+    def search() -> Values:
+        return b.fold_vectors(keys, width, [b.index(0)], step)
+
+    # Under a causal mask, one look settles most blocks.
+    is_hidden = b.apply("arith.xori", queries[-1].sees(mask, first_key + keys - 1, SCALAR), 1)
+    return b.name(b.choose(is_hidden, search, [b.index(keys)])[0])

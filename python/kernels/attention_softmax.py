@@ -1,0 +1,111 @@
+"""The online softmax of both attention kernels: rows that take their keys a block at a time."""
+
+from collections.abc import Callable
+
+from iree.compiler import ir
+
+from kpad.ir.attention import Attention
+from kpad.kernels.attention_indexing import Query
+from kpad.kernels.builder import Lanes, Values
+from kpad.kernels.evaluator import Evaluator
+from kpad.kernels.functions import exp_of_nonpositive
+from kpad.kernels.memory import Buffer
+from kpad.kernels.reductions import masked
+from kpad.symbolic import Dim, ceildiv
+
+_LOWEST = -3.4028234663852886e38  # not -inf, which minus itself is NaN
+
+
+class RunningRows:
+    """For each row: its query, its largest logit so far, and its sums of weights and of values.
+
+    `weights` holds one tile's block of scores, which `weigh` turns into weights.
+    """
+
+    def __init__(
+        self, evaluator: Evaluator, match: Attention, rows: int, tile_rows: int, block_keys: int
+    ) -> None:
+        self.b, self.match, self.width = evaluator.b, match, evaluator.width
+        b, width = self.b, self.width
+        features = evaluator.shapes.of_loops(match.output)[match.roles.column]
+        assert isinstance(features, int)
+        self.features, self.block_keys = features, block_keys
+        self.query_stride = -(-match.head_size // width) * width
+        self.output_stride = -(-features // width) * width
+        self.queries = Buffer.on_stack(b, rows * self.query_stride)
+        self.outputs = Buffer.on_stack(b, rows * self.output_stride)
+        self.weights = Buffer.on_stack(b, tile_rows * block_keys)
+        self._largest = Buffer.on_stack(b, rows)
+        self._totals = Buffer.on_stack(b, rows * width)
+
+    def start(self, row: Dim, query: Query) -> None:
+        b, width = self.b, self.width
+
+        def copy(start: Dim, lanes: Lanes) -> None:
+            elements = query.read(self.match.query, lanes, depth=start + lanes.index)
+            place = row * self.query_stride + start
+            self.queries.store_vector(masked(b, elements, lanes, 0), place, width)
+
+        b.each_vector(self.match.head_size, width, copy)
+        zero = b.constant(0, b.f32)
+        for start in range(0, self.output_stride, width):
+            self.outputs.store_vector(zero, row * self.output_stride + start, width)
+        self._totals.store_vector(zero, row * width, width)
+        self._largest.store(b.constant(_LOWEST, b.f32), row)
+
+    def weigh(
+        self, top: Dim, rows: Dim, query: Callable[[Dim], Query], first_key: Dim, keys: Dim
+    ) -> None:
+        """For the tile whose first row is `top`. In two loops, so that the rows' waits overlap."""
+        with self.b.loop(rows) as row:
+            self._raise_largest(top + row, row * self.block_keys, query(top + row), first_key, keys)
+        with self.b.loop(rows) as row:
+            self._exponentiate(top + row, row * self.block_keys, keys)
+
+    def finish(self, row: Dim, query: Query) -> None:
+        b, width = self.b, self.width
+        total = b.across_lanes("arith.addf", self._totals.load_vector(row * width, width))
+
+        def write(start: Dim, lanes: Lanes) -> None:
+            sums = self.outputs.load_vector(row * self.output_stride + start, width)
+            query.write(sums, total, start, lanes)
+
+        b.each_vector(self.features, width, write)
+
+    def _raise_largest(self, row: Dim, place: Dim, query: Query, first_key: Dim, keys: Dim) -> None:
+        """Turns a row of scores into logits on the way."""
+        b, width = self.b, self.width
+
+        def step(start: Dim, lanes: Lanes, carried: Values) -> Values:
+            scores = self.weights.load_vector(place + start, width)
+            logits = query.logits(scores, first_key + start, lanes)
+            self.weights.store_vector(logits, place + start, width)
+            return [b.at_least(carried[0], logits)]
+
+        before = b.splat(self._largest.load(row), width)
+        now = b.largest_lane(b.fold_vectors(keys, width, [before], step)[0])
+        self._largest.store(now, row)
+        with b.when(b.less(0, first_key)):
+            self._shrink(row, exp_of_nonpositive(b, b.subtract(before, now)))
+
+    def _exponentiate(self, row: Dim, place: Dim, keys: Dim) -> None:
+        b, width = self.b, self.width
+        largest = b.splat(self._largest.load(row), width)
+
+        def step(number: Dim, carried: Values) -> Values:
+            logits = self.weights.load_vector(place + number * width, width)
+            weights = exp_of_nonpositive(b, b.subtract(logits, largest))
+            self.weights.store_vector(weights, place + number * width, width)
+            return [b.add(carried[0], weights)]
+
+        [total] = b.fold(ceildiv(keys, width), [self._totals.load_vector(row * width, width)], step)
+        self._totals.store_vector(total, row * width, width)
+
+    def _shrink(self, row: Dim, factor: ir.Value) -> None:
+        starts = range(0, self.output_stride, self.width)
+        for buffer, place in [
+            (self._totals, row * self.width),
+            *((self.outputs, row * self.output_stride + start) for start in starts),
+        ]:
+            shrunk = self.b.multiply(buffer.load_vector(place, self.width), factor)
+            buffer.store_vector(shrunk, place, self.width)
