@@ -8,6 +8,7 @@ from kpad.fusions.families import (
     matmul,
     norms,
     padding,
+    quantized,
     shapes,
     splits,
 )
@@ -18,6 +19,7 @@ FAMILIES: dict[str, list[Rule]] = {
         item for item in vars(module).values() if isinstance(item, Rule)
     ]
     for module in (
+        quantized,
         activations,
         norms,
         convolution,

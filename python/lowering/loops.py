@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import scf
+from iree.compiler.dialects import flow, scf
 
-from kpad.frontend.facts import Shape
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.scalars import INDEX, Scalar
@@ -98,36 +97,49 @@ def read_only_element(b: Builder, x: Tensor) -> Scalar:
 
 
 def _blank(b: Builder, like: Tensor) -> Tensor:
+    """IREE would merge two `tensor.empty` of one shape, and then update both in the same place."""
     if 0 in like.shape:
         return like
-    return Tensor(like.dtype, like.shape, b.empty(like.shape, like.dtype), natural(like.rank))
+    value = flow.tensor_alloca(tensor_type(like.shape, like.dtype), b.dynamic(like.shape))
+    return Tensor(like.dtype, like.shape, value, natural(like.rank))
 
 
-def _carried_shape(like: Tensor) -> Shape:
-    """IREE cannot carry a tensor that is known to be empty, so one element stands in for it."""
-    return () if 0 in like.shape else like.shape
+# IREE loses track of dynamic sizes in nested bodies, so each tensor travels with its own. It cannot
+# carry a tensor that is known to be empty, so of that only the sizes travel.
 
 
 def _types(like: Sequence[Tensor]) -> list[ir.Type]:
-    return [tensor_type(_carried_shape(x), x.dtype) for x in like]
+    types = []
+    for x in like:
+        types += [ir.IndexType.get() for size in x.shape if not isinstance(size, int)]
+        types += [] if 0 in x.shape else [tensor_type(x.shape, x.dtype)]
+    return types
 
 
 def _values(b: Builder, tensors: Sequence[Tensor], like: Sequence[Tensor]) -> list[ir.Value]:
     values = []
-    for x, wanted, kind in zip(tensors, like, _types(like), strict=True):
-        x = filled(0, x.dtype) if 0 in wanted.shape else x
-        values.append(views.cast_type(views.arrange(b, x).value, kind))
+    for x, wanted in zip(tensors, like, strict=True):
+        sizes = zip(x.shape, wanted.shape, strict=True)
+        values += [b.sizes.value(size) for size, spelled in sizes if not isinstance(spelled, int)]
+        if 0 not in wanted.shape:
+            kind = tensor_type(wanted.shape, wanted.dtype)
+            values.append(views.cast_type(views.arrange(b, x).value, kind))
     return values
 
 
 def _tensors(b: Builder, values: Sequence[ir.Value], like: Sequence[Tensor]) -> list[Tensor]:
-    tensors = []
-    for value, x in zip(values, like, strict=True):
+    tensors, remaining = [], iter(values)
+    for x in like:
+        for size in x.shape:
+            if not isinstance(size, int):
+                carried = next(remaining)
+                if b.sizes.is_unbound(size):
+                    b.sizes.bind(size, carried)
         if 0 in x.shape:
-            for size in filter(b.sizes.is_unbound, x.shape):
-                b.sizes.bind(size, b.sizes.value(0))
             tensors.append(filled(0, x.dtype, x.shape))
-        else:
-            b.sizes.bind_shape(x.shape, value)
-            tensors.append(Tensor(x.dtype, x.shape, value, natural(x.rank)))
+            continue
+        value = next(remaining)
+        if sizes := b.dynamic(x.shape):
+            value = flow.tensor_tie_shape(value, sizes, results=[value.type])
+        tensors.append(Tensor(x.dtype, x.shape, value, natural(x.rank)))
     return tensors

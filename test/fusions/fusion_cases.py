@@ -1,23 +1,16 @@
-"""Small models as ONNX text, and the checks that every rule's cases go through.
-
-A model is written `inputs => outputs { nodes }`. An input whose name is capitalised becomes a
-seeded constant, and a number or list among a node's inputs becomes a constant too.
-"""
+"""The checks that every rule's cases go through."""
 
 import logging
-import re
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import onnx_ir
-import onnxruntime
+from onnx_text import inputs_for, parse
+from support import run_onnxruntime as run
 
 from kpad.frontend import read_model
 from kpad.fusions import optimize
-
-DYNAMIC_SIZES = {"N": 3, "S": 5}
-_LITERAL = re.compile(r"\[\[.*?\]\]+|\[.*?\]|(?<![\w.])-?(?:\d[\w.+-]*|inf\b)")
 
 
 @dataclass(frozen=True)
@@ -40,48 +33,6 @@ class Stays:
     text: str
     reason: str = ""
     opset: int = 20
-
-
-def parse(text, opset=20):
-    signature, body = text.split("{", 1)
-    inputs, outputs = signature.split("=>")
-    literals = []
-
-    def hold(match):
-        number = np.array(eval(match[0], {"inf": np.inf}))
-        number = number.astype(np.float32 if number.dtype.kind == "f" else np.int64)
-        literals.append(onnx.numpy_helper.from_array(number, f"literal{len(literals)}"))
-        return literals[-1].name
-
-    body = re.sub(r"\([^()]*\)", lambda call: _LITERAL.sub(hold, call[0]), body)
-    header = f'<ir_version: 10, opset_import: ["" : {opset}]>'
-    model = onnx.parser.parse_model(f"{header} main ({inputs}) => ({outputs}) {{{body}")
-    model.graph.initializer.extend(literals)
-    for name, data in inputs_for(model, seed=1).items():
-        if name[0].isupper():
-            data = np.asarray(abs(data) + 0.5) if name == "Var" else data
-            model.graph.initializer.append(onnx.numpy_helper.from_array(data, name))
-            model.graph.input.remove(next(x for x in model.graph.input if x.name == name))
-    return onnx.shape_inference.infer_shapes(model, strict_mode=True)
-
-
-def inputs_for(model, seed=0):
-    random = np.random.default_rng(seed)
-    feeds = {}
-    for value in model.graph.input:
-        tensor = value.type.tensor_type
-        shape = [DYNAMIC_SIZES.get(dim.dim_param, dim.dim_value) for dim in tensor.shape.dim]
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-        data = {"f": 2 * random.normal(size=shape), "b": random.random(shape) < 0.5}
-        feeds[value.name] = np.asarray(data.get(dtype.kind, random.integers(1, 4, shape)), dtype)
-    return feeds
-
-
-def run(model, feeds):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
 def optimized(before, feeds=None):

@@ -1,8 +1,10 @@
 """Fusions that need no graph rule, or only begin with one: each compiles to a single dispatch."""
 
 import pytest
-from fusions.fusion_cases import parse
+from onnx_text import parse
 from support import assert_matches_onnxruntime, count_dispatches
+
+from kpad.pipelines.compiler import compile_program
 
 QKV = "float[1,2,16,8] q, float[1,2,8,16] k, float[1,2,16,8] v"
 ROWS = "float[6,32] x, float[32] G, float[32] B => y"
@@ -13,6 +15,8 @@ UP = f"{IMAGE}, float[4,8,2,2] W, float[8] B"
 STATISTICS = "float[8] Scale, float[8] Mean, float[8] Var"
 NORM = "BatchNormalization(c, Scale, B, Mean, Var)"
 X = "float[6,32] x => y"
+BYTES, PIXELS = "uint8[6,32] a, uint8 P", "uint8[1,4,8,8] a, uint8 P"
+DEQUANTIZE = "x = DequantizeLinear(a, 0.03125, P) w = DequantizeLinear(W, 0.0078125)"
 
 # fmt: off
 MODELS = {
@@ -121,10 +125,28 @@ MODELS = {
         a, b, c = Split <axis = 1> (x, [1, 1, 1]) y = Concat <axis = 1> (a, a, b, b, c, c) }""",
     "two Resizes": f"""{IMAGE} => y {{
         r = Resize(x, "", [1.0, 1.0, 2.0, 1.0]) y = Resize(r, "", [1.0, 1.0, 1.0, 2.0]) }}""",
+
+    "quantized matmul + post-ops": f"""{BYTES}, int8[32,16] W, float[16] B => y {{ {DEQUANTIZE}
+        m = MatMul(x, w) b = Add(m, B) r = Relu(b) y = QuantizeLinear(r, 0.125, P) }}""",
+    "quantized conv + post-ops": f"""{PIXELS}, int8[8,4,3,3] W, float[8] B => y {{ {DEQUANTIZE}
+        c = Conv(x, w, B) r = Relu(c) y = QuantizeLinear(r, 0.125, P) }}""",
+    "quantized max pool": f"""{PIXELS} => y {{ x = DequantizeLinear(a, 0.25, P)
+        m = MaxPool <kernel_shape = [2, 2]> (x) y = QuantizeLinear(m, 0.25, P) }}""",
+    "quantized average pool": f"""{PIXELS} => y {{ x = DequantizeLinear(a, 0.25, P)
+        m = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+        y = QuantizeLinear(m, 0.5, P) }}""",
+    "quantized activation and reorder": f"""{BYTES} => y {{ x = DequantizeLinear(a, 0.25, P)
+        s = HardSwish(x) t = Transpose(s) y = QuantizeLinear(t, 0.5, P) }}""",
+    "ops around a fake quantization": f"""uint8 P, {ROWS} {{ a = Add(x, B) m = Mul(a, G) r = Relu(m)
+        s = Reshape(r, [6, 4, 8]) q = QuantizeLinear(s, 0.25, P) d = DequantizeLinear(q, 0.25, P)
+        y = Mul(d, 3.0) }}""",
 }
 
 # A dispatch holds one matmul, or one attention.
 TWO_STEPS = {
+    "quantized MLP": f"""{BYTES}, int8[32,32] W => y {{ {DEQUANTIZE}
+        m = MatMul(x, w) r = Relu(m) q = QuantizeLinear(r, 0.125) h = DequantizeLinear(q, 0.125)
+        n = MatMul(h, w) y = QuantizeLinear(n, 0.5, P) }}""",
     "MLP": f"""{LINEAR}, float[16] B, float[16,32] V => y {{
         m = MatMul(x, W) b = Add(m, B) g = Gelu(b) n = MatMul(g, V) y = Add(n, x) }}""",
     "SwiGLU": f"""{LINEAR}, float[32,16] U => y {{
@@ -151,3 +173,22 @@ def test_two_dispatches(name):
     model = parse(TWO_STEPS[name])
     assert count_dispatches(model) == 2
     assert_matches_onnxruntime(model)
+
+
+def test_unrolled_recurrent_steps_share_their_kernels():
+    """The cell is an attention-gated GRU, whose update gate a score scales."""
+
+    def unrolled(count):
+        inputs = ", ".join(f"float[2,16] x{i}, float[2,1] a{i}" for i in range(count))
+        weights = ", ".join(f"float[16,16] {side}{gate}" for side in "WU" for gate in "zrn")
+        step = """xz# = MatMul(x#, Wz) hz# = MatMul(h#, Uz) sz# = Add(xz#, hz#) z# = Sigmoid(sz#)
+            xr# = MatMul(x#, Wr) hr# = MatMul(h#, Ur) sr# = Add(xr#, hr#) r# = Sigmoid(sr#)
+            xn# = MatMul(x#, Wn) hn# = MatMul(h#, Un) rn# = Mul(r#, hn#) sn# = Add(xn#, rn#)
+            n# = Tanh(sn#) g# = Mul(z#, a#) d# = Sub(h#, n#) k# = Mul(g#, d#) h@ = Add(n#, k#)"""
+        steps = " ".join(step.replace("#", str(i)).replace("@", str(i + 1)) for i in range(count))
+        return parse(f"float[2,16] h0, {inputs}, {weights} {{ {steps} }}")
+
+    dispatches = compile_program(unrolled(4)).dispatches
+    assert len(dispatches) == 4 * 3  # the input's gates, the state's gates, and all the rest
+    assert len({dispatch.kernel for dispatch in dispatches}) <= 3
+    assert_matches_onnxruntime(unrolled(4))

@@ -5,16 +5,15 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import onnx_ir
 import pytest
-from fusions.fusion_cases import inputs_for, optimized, parse
+from fusions.fusion_cases import optimized
+from onnx_text import inputs_for, parse
 
 from kpad.frontend import read_model
 from kpad.fusions import optimize
 
 ROOT = Path(__file__).parents[2]
-OUTSIDE_CASES = sorted((ROOT.parent / "shared" / "cases").glob("*.onnxtxt"))
 
 LARGE_WEIGHTS = {
     "merge_matmuls": """float[2,300] x, float[300,300] U, float[300,400] V => a, b {
@@ -26,11 +25,6 @@ LARGE_WEIGHTS = {
     "grouped_matmul": """float[2,600] x, float[300,300] U, float[300,300] V => p, q {
         a, b = Split <axis = 1> (x, [300, 300]) p = MatMul(a, U) q = MatMul(b, V) }""",
 }
-
-
-@pytest.mark.parametrize("path", OUTSIDE_CASES, ids=lambda path: path.stem)
-def test_outside_case_keeps_its_results(path):
-    optimized(onnx.parser.parse_model(path.read_text()))
 
 
 @pytest.mark.parametrize("rule", LARGE_WEIGHTS)

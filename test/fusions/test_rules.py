@@ -8,10 +8,10 @@ from fusions.fusion_cases import (
     Stays,
     check,
     optimized,
-    parse,
     with_each_constant_overridden,
     with_each_intermediate_returned,
 )
+from onnx_text import parse
 
 from kpad.fusions.registry import FAMILIES, RULES
 

@@ -84,8 +84,10 @@ def attention_of_projection(
         for side in (0, 1):
             before = g.Gather(earlier, g.constant(side, np.int64))
             heads[1 + side] = g.Concat(before, heads[1 + side], axis=2)
-    present = g.Concat(*(g.Unsqueeze(x, [0]) for x in heads[1:]), axis=0)
-    return [_attend(g, heads, sizes[0], mask, bias), present]
+    results = [_attend(g, heads, sizes[0], mask, bias)]
+    if sizes[1] == sizes[2]:
+        results.append(g.Concat(*(g.Unsqueeze(x, [0]) for x in heads[1:]), axis=0))
+    return results
 
 
 @defines("Attention")

@@ -6,6 +6,8 @@ from dataclasses import replace
 from kpad.frontend import geometry
 from kpad.frontend.facts import Unsupported
 from kpad.frontend.geometry import Span
+from kpad.frontend.inputs import MAX_ELEMENTS
+from kpad.lowering import formulas as f
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.rules import Call, lowers
@@ -182,10 +184,14 @@ def _range(b: Builder, op: Call) -> Tensor:
     start, limit, step = (views.reshape(b, x, ()) for x in op.inputs)
     [length] = op.result_shape
     if b.sizes.is_unbound(length):  # for floats, whose range has no symbolic length
-        first, last, stride = (b.read(x, []).to(F64) for x in (start, limit, step))
-        steps = ((last - first) / stride).max(0)
-        whole = steps.to(I64)
-        b.sizes.bind(length, (whole + (whole.to(F64) < steps).to(I64)).to(INDEX).value)
+
+        def count(first: Scalar, last: Scalar, stride: Scalar) -> Scalar:
+            steps = f.ceil((last.to(F64) - first.to(F64)) / stride.to(F64))
+            return (steps > 0).select(steps.min(MAX_ELEMENTS), 0)
+
+        b.sizes.bind(
+            length, b.read(b.map(count, start, limit, step, dtype=I64), []).to(INDEX).value
+        )
 
     def element(at: Sequence[Scalar]) -> Scalar:
         first = b.read(start, []).widened()

@@ -14,9 +14,10 @@ from kpad.lowering.ops.matmul import matmul
 from kpad.lowering.ops.reductions import keep_axes, reduce
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import F32, I32, Scalar, extremes
-from kpad.lowering.tensors import Tensor, filled
+from kpad.lowering.tensors import Tensor, Weight, filled
 from kpad.lowering.views import along, reshape
 from kpad.symbolic import Dim, product
+from kpad.weights import Array
 
 I8, U8 = DataType.INT8, DataType.UINT8
 
@@ -54,9 +55,28 @@ def _quantize_linear(b: Builder, op: Call) -> Tensor:
     return b.map(body, op[0], scale, zero, dtype=op.result_type)
 
 
+def _real_weight(op: Call) -> Array:
+    """A weight that no integer product has claimed is dequantized once, at compile time."""
+    codes = op.array(0).astype(np.float32)
+
+    def spread(position: int) -> Array:
+        values, axis = op.array(position).astype(np.float32), int(op.attr("axis", 1))
+        if values.size == 1:
+            return values.reshape(())
+        if block := op.attr("block_size", 0):
+            return np.asarray(values.take(np.arange(codes.shape[axis]) // block, axis))
+        return values.reshape(-1, *[1] * (codes.ndim - 1 - axis % codes.ndim))
+
+    real = (codes - (spread(2) if op.has(2) else 0)) * spread(1)
+    return np.asarray(real, op.result_type.numpy())
+
+
 @lowers("DequantizeLinear")
 def _dequantize_linear(b: Builder, op: Call) -> Tensor:
     scale, zero = _spread(b, op, op[1]), _spread(b, op, op.optional(2, 0, op[0].dtype))
+    if op[0].weight is not None and all(x is None or x.tensor is not None for x in op.facts):
+        b.check_broadcast(scale.shape, op[0].shape)
+        return Tensor(op.result_type, op[0].shape, weight=Weight(op.node, lambda: _real_weight(op)))
 
     def body(x: Scalar, step: Scalar, offset: Scalar) -> Scalar:
         return (x.to(I32) - offset.to(I32)).to(F32) * step.to(F32)

@@ -1,7 +1,10 @@
-"""Resize, one axis at a time."""
+"""Resize."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
+
+from onnx_ir import DataType
 
 from kpad.frontend.facts import Unsupported
 from kpad.frontend.geometry import resize_axes
@@ -26,8 +29,10 @@ def _resize(b: Builder, op: Call) -> Tensor:
     for axis, (size, _) in changed.items():
         b.sizes.require_at_most(minimum(size, 1), x.shape[axis], f"axis {axis} is empty")
     if op.attr("mode", "nearest") != "nearest":
-        for axis, (size, scale) in changed.items():
-            x = _interpolate(b, op, x, axis, size, scale)
+        # A few taps are cheaper than a pass over memory, so bilinear takes one step.
+        is_few = op.attr("mode") == "linear" and len(changed) == 2 and not op.attr("antialias", 0)
+        for step in [changed] if is_few else [{axis: changed[axis]} for axis in changed]:
+            x = _interpolate(b, op, x, step)
         return _extrapolated(b, op, b.cast(x, op.result_type), changed)
 
     def element(at: Sequence[Scalar]) -> Scalar:
@@ -126,29 +131,43 @@ def _antialiasing(op: Call, old: Dim, new: Dim, scale: float | None) -> float:
     return min(scale, 1.0)
 
 
+def _taps(
+    b: Builder, op: Call, index: Scalar, axis: int, size: Dim, scale: float | None, dtype: DataType
+) -> list[tuple[Scalar, Scalar]]:
+    """The input indices along one axis that an output index reads, with their weights."""
+    old, is_cubic = op[0].shape[axis], op.attr("mode") == "cubic"
+    squeeze = _antialiasing(op, old, size, scale)
+    reach = math.ceil((1 + is_cubic) / squeeze)
+    position = _coordinate(b, op, index, axis, size, scale).to(dtype)
+    base, taps = f.floor(position), []
+    for offset in range(1 - reach, reach + 1):
+        wanted, distance = base.to(INDEX) + offset, abs(position - base - offset) * squeeze
+        inside = wanted.clamp(0, b.sizes.scalar(old - 1))
+        weight = (1 - distance).max(0)
+        if is_cubic:
+            weight = cubic_weight(distance, op.attr("cubic_coeff_a", -0.75))
+        if op.attr("exclude_outside", 0):
+            weight = inside.equals(wanted).select(weight, 0)
+        taps.append((inside, weight))
+    if op.attr("exclude_outside", 0) or squeeze < 1:
+        total = sum((weight for _, weight in taps), constant(0, dtype))
+        return [(inside, weight / total) for inside, weight in taps]
+    return taps
+
+
 def _interpolate(
-    b: Builder, op: Call, x: Tensor, axis: int, size: Dim, scale: float | None
+    b: Builder, op: Call, x: Tensor, changed: Mapping[int, tuple[Dim, float | None]]
 ) -> Tensor:
     dtype = working_type(x.dtype) if is_float(x.dtype) else F64
-    is_cubic = op.attr("mode") == "cubic"
-    squeeze = _antialiasing(op, x.shape[axis], size, scale)
-    reach = math.ceil((1 + is_cubic) / squeeze)
-    is_normalized = op.attr("exclude_outside", 0) or squeeze < 1
 
     def element(at: Sequence[Scalar]) -> Scalar:
-        position = _coordinate(b, op, at[axis], axis, size, scale).to(dtype)
-        base = f.floor(position)
-        total = weights = constant(0, dtype)
-        for offset in range(1 - reach, reach + 1):
-            index, distance = base.to(INDEX) + offset, abs(position - base - offset) * squeeze
-            inside = index.clamp(0, b.sizes.scalar(x.shape[axis] - 1))
-            weight = (1 - distance).max(0)
-            if is_cubic:
-                weight = cubic_weight(distance, op.attr("cubic_coeff_a", -0.75))
-            if op.attr("exclude_outside", 0):
-                weight = inside.equals(index).select(weight, 0)
-            weights = weights + weight
-            total = total + weight * b.read(x, [*at[:axis], inside, *at[axis + 1 :]]).to(dtype)
-        return total / weights if is_normalized else total
+        axes = [_taps(b, op, at[axis], axis, *changed[axis], dtype) for axis in changed]
+        total = constant(0, dtype)
+        for corner in itertools.product(*axes):
+            moved = {axis: index for axis, (index, _) in zip(changed, corner, strict=True)}
+            term = b.read(x, [moved.get(axis, index) for axis, index in enumerate(at)]).to(dtype)
+            total = total + math.prod((weight for _, weight in corner), start=term)
+        return total
 
-    return b.generate((*x.shape[:axis], size, *x.shape[axis + 1 :]), dtype, element, x.layout)
+    shape = [changed[axis][0] if axis in changed else size for axis, size in enumerate(x.shape)]
+    return b.generate(shape, dtype, element, x.layout)

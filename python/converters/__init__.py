@@ -1,0 +1,1 @@
+"""Other frameworks' models, turned into ONNX or linalg by their own converters."""

@@ -1,0 +1,96 @@
+"""ONNX Runtime's own ops become standard ones with the same results."""
+
+import numpy as np
+import pytest
+from frontend.rewriting import simplified
+from onnx_text import check, parse
+
+X = "float[N,S,8] x, float[8] B"
+PROJECTION = "float[N,S,8] x, float[8,24] W, float[24] B"
+QKV = "float[N,S,8] q, float[N,7,8] k, float[N,7,8] v"
+TABLES = "float[20,2] Cos, float[20,2] Sin"
+BYTES = "uint8[N,8] a, int8[8,6] W, uint8 p, float[6] Var"
+LENGTHS = np.array([5, 2, 4], np.int32)
+MASK = (np.arange(7) < LENGTHS[:, None]).astype(np.int32)
+
+# fmt: off
+MODELS = {
+    "activations": f"""{X} {{ a = ms.Gelu(x) b = ms.BiasGelu(x, B) c = ms.FastGelu(x, B)
+        d = ms.QuickGelu(x) e = ms.QuickGelu <alpha = 1.0> (x) }}""",
+    "matmuls": """float[2,3,4,5] a, float[3,4,2,6] b, float[4,5] m, float[6,5] W, float[6] C {
+        y = ms.FusedMatMul <transA = 1, transBatchA = 1, alpha = 0.5> (a, b)
+        z = ms.FusedGemm <transB = 1, activation = "LeakyRelu", activation_alpha = 0.3>
+            (m, W, C) }""",
+    "convolution": """float[1,2,5,5] x, float[3,2,3,3] W, float[3] B, float[1,3,5,5] z {
+        y = ms.FusedConv <pads = [1, 1, 1, 1], activation = "Clip", activation_params = [-1.0, 6.0]>
+            (x, W, B, z) }""",
+    "norms": f"""{X}, float[N,S,8] s, float[8] G {{
+        a, "", "", b = ms.SkipLayerNormalization <epsilon = 0.1> (x, s, G, B, B)
+        c, "", "", d = ms.SkipSimplifiedLayerNormalization <epsilon = 0.1> (x, s, G, B)
+        e = SimplifiedLayerNormalization <axis = -1, epsilon = 0.1> (x, G) }}""",
+    "embedding": """int32[3,7] ids, int32[3,7] kinds, float[4,8] W, float[9,8] P, float[4,8] K,
+        float[8] G { y,
+        counts, sum = ms.EmbedLayerNormalization(ids, kinds, W, P, K, G, G, mask) }""",
+    "attention": f"""{PROJECTION}, float[2,N,2,2,4] past, float[1,2,S,S] bias {{
+        a = ms.Attention <num_heads = 2, scale = 0.05> (x, W, B, lengths, "", bias)
+        b, present = ms.Attention <num_heads = 2, unidirectional = 1> (x, W, B, mask, past) }}""",
+    "attention between two ends": f"""{PROJECTION} {{
+        y = ms.Attention <num_heads = 2, qkv_hidden_sizes = [6, 6, 12]> (x, W, B, ends) }}""",
+    "multi-head attention": f"""{QKV}, float[24] B, float[N,2,2,4] pk, float[N,2,2,4] pv {{
+        a = ms.MultiHeadAttention <num_heads = 2> (q, k, v, B, mask)
+        b, nk, nv = ms.MultiHeadAttention <num_heads = 2, unidirectional = 1>
+            (q, q, q, "", "", "", pk, pv) }}""",
+    "rotary embedding": f"""float[N,S,8] x, float[N,2,S,8] h, int64[N,S] at, {TABLES} {{
+        a = ms.RotaryEmbedding(x, at, Cos, Sin)
+        b = ms.RotaryEmbedding <interleaved = 1, rotary_embedding_dim = 4, num_heads = 2>
+            (h, [3], Cos, Sin) }}""",
+    "integer products": f"""{BYTES}, float[N,8] x, float[6] B, int32[6] C {{
+        y1 = ms.DynamicQuantizeMatMul(x, W, Var, "", B)
+        y2 = ms.MatMulIntegerToFloat(a, W, 0.1, Var, p, "", B)
+        y3 = ms.QGemm <alpha = 0.5> (a, 0.1, p, W, 0.2, zero, C) }}""",
+    "integer elementwise ops": """uint8[N,2,3,3] a, uint8[N,2,3,3] b, uint8 p {
+        y1 = ms.QLinearAdd(a, 0.11, p, b, 0.23, p, 0.37, p)
+        y2 = ms.QLinearSigmoid(a, 0.03, p, 0.004, "")
+        y3 = ms.QLinearGlobalAveragePool(a, 0.11, p, 0.13, p)
+        y4 = ms.QLinearConcat <axis = 1> (0.37, p, a, 0.11, p, b, 0.23, p) }""",
+    "integer attention": """uint8[N,S,8] x, int8[8,24] W, float[24] B, uint8 p {
+        y = ms.QAttention <num_heads = 2> (x, W, B, 0.01, 0.01, lengths, p) }""",
+}
+# fmt: on
+
+
+def vendor_model(text):
+    ends = np.array([5, 4, 3, 0, 1, 2], np.int32)
+    constants = {"lengths": LENGTHS, "mask": MASK, "ends": ends, "zero": np.int8(0)}
+    read = {
+        name: data for name, data in constants.items() if f"{name})" in text or f" {name}," in text
+    }
+    return parse(text.replace("ms.", "com.microsoft."), **read)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_definition(name):
+    left = simplified(vendor_model(MODELS[name]), tolerance=1e-4)
+    assert not [kind for kind in left if "." in kind or "Simplified" in kind]
+
+
+GROUPED = """float[N,S,64] q, float[N,S,32] k, float[N,S,32] v, float[N,2,P,16] pk,
+    float[N,2,P,16] pv, int32[N] last, int32 total, float[20,8] Cos, float[20,8] Sin {
+    y, nk, nv = ms.GroupQueryAttention <num_heads = 4, kv_num_heads = 2, do_rotary = 1, SETTINGS>
+        (q, k, v, pk, pv, last, total, Cos, Sin) }"""
+STEPS = [
+    {"N": 2, "S": 4, "P": 0, "last": [3, 3], "total": 4},
+    {"N": 2, "S": 1, "P": 4, "last": [4, 2], "total": 5},
+    {"N": 1, "S": 3, "P": 9, "last": [6], "total": 7},
+]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_grouped_queries_with_a_window(step):
+    model = vendor_model(GROUPED.replace("SETTINGS", "local_window_size = 2, softcap = 3.0"))
+    arrays = {name: np.array(step[name], np.int32) for name in ("last", "total")}
+    simplified(model, tolerance=1e-4, **step | arrays)
+
+
+def test_grouped_queries_compile():
+    check(vendor_model(GROUPED.replace("SETTINGS", "scale = 0.1")), *STEPS, tolerance=1e-4)

@@ -1,0 +1,124 @@
+"""ONNX as it is saved, and files that are not."""
+
+import numpy as np
+import onnx
+import pytest
+from frontend.rewriting import simplified
+from numpy.testing import assert_array_equal
+from onnx_text import parse
+
+import kpad
+from kpad.frontend import constant_of, external_files, fix_shapes, read_model
+
+WEIGHT = np.arange(400, dtype=np.float32).reshape(20, 20)
+
+
+@pytest.fixture
+def model():
+    return parse("float[N,20] x { y = MatMul(x, w) }", w=WEIGHT)
+
+
+def weight_in(path):
+    return constant_of(read_model(path).graph.initializers["w"])
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.onnxtxt", "m.textproto", "m.json", "no suffix"])
+def test_every_form_of_file(model, tmp_path, name):
+    onnx.save(model, tmp_path / name)
+    assert_array_equal(weight_in(tmp_path / name), WEIGHT)
+
+
+def test_text_from_windows(model, tmp_path):
+    text = onnx.printer.to_text(model).replace("\n", "\r\n")
+    (tmp_path / "M.ONNXTXT").write_bytes(text.encode("utf-8-sig"))
+    assert_array_equal(weight_in(tmp_path / "M.ONNXTXT"), WEIGHT)
+
+
+@pytest.fixture
+def external(model, tmp_path):
+    path = tmp_path / "model" / "m.onnx"
+    path.parent.mkdir()
+    onnx.save(model, path, save_as_external_data=True, location="w.bin")
+    return path
+
+
+def test_external_data(external):
+    assert external_files(external) == [external.with_name("w.bin")]
+    assert_array_equal(weight_in(external), WEIGHT)
+    external.with_name("w.bin").write_bytes(bytes(100))
+    with pytest.raises(kpad.Error, match=r"m\.onnx: tensor 'w'.*'w.bin' is truncated"):
+        read_model(external)
+
+
+@pytest.mark.parametrize("location", ["../outside.bin", "{}/outside.bin", "link.bin"])
+def test_external_data_cannot_leave_the_folder(external, tmp_path, location):
+    external.with_name("w.bin").rename(tmp_path / "outside.bin")
+    external.with_name("link.bin").symlink_to(tmp_path / "outside.bin")
+    proto = onnx.load(external, load_external_data=False)
+    proto.graph.initializer[0].external_data[0].value = location.format(tmp_path)
+    external.write_bytes(proto.SerializeToString())
+    with pytest.raises(kpad.Error, match="outside the model's folder"):
+        read_model(external)
+
+
+@pytest.mark.parametrize(("version", "inputs"), [(3, ["x"]), (4, ["x", "w"])])
+def test_an_initializer_that_is_an_input(version, inputs):
+    model = parse("float[N,20] x, float[20,20] w { y = MatMul(x, w) }", opset=8, w=WEIGHT)
+    model.ir_version = version
+    assert [value.name for value in read_model(model).graph.inputs] == inputs
+
+
+def with_function(body):
+    return onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 11, "own" : 1]>
+        main (float[N,3,2] x) => (float[N,3,2] y) {{ y = own.Scaled <factor = 2.5> (x) }}
+        <domain: "own", opset_import: ["" : 11, "own" : 1]>
+        Scaled <factor> (a) => (b) {{ {body} }}""")
+
+
+def test_local_functions():
+    body = "s = Softmax(a) n = Neg(s) b = LeakyRelu <alpha: float = @factor> (n)"
+    assert "LeakyRelu" in simplified(with_function(body))
+    with pytest.raises(kpad.Error, match="recursive"):
+        read_model(with_function("b = own.Scaled(a)"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.graph.node[0].input.__setitem__(0, "z"), "nothing defines its input 'z'"),
+        (lambda m: m.graph.node[0].input.__setitem__(0, "y"), "cycle"),
+        (lambda m: m.graph.node[0].input.pop(), "MatMul:y"),
+        (lambda m: m.graph.output.pop(), "no outputs"),
+        (lambda m: setattr(m.graph.output[0], "name", "z"), "nothing defines the output 'z'"),
+        (lambda m: setattr(m.opset_import[0], "version", 999), "opset 999"),
+        (lambda m: setattr(m.graph.initializer[0], "raw_data", b"1234"), "tensor 'w': bad data"),
+    ],
+)
+def test_a_broken_model(model, change, message):
+    change(model)
+    with pytest.raises(kpad.Error, match=message):
+        read_model(model)
+
+
+def test_an_opset_that_is_too_old():
+    with pytest.raises(kpad.Error, match="opset 6 is not supported"):
+        read_model(parse("float[2] x { y = Add(x, x) }", opset=6))
+
+
+def test_limits():
+    with pytest.raises(kpad.Error, match="33 axes; the limit is 32"):
+        kpad.compile(parse(f"float[{','.join('1' * 33)}] x {{ y = Neg(x) }}"))
+    body = "y0 = Neg(x)"
+    for i in range(17):
+        body = f"""y{i + 1} = If(c) <then_branch = a () => (y{i}) {{ {body} }},
+            else_branch = b () => (z{i}) {{ z{i} = Abs(x) }}>"""
+    with pytest.raises(kpad.Error, match="nested more than 16 deep"):
+        read_model(parse(f"bool c, float x {{ {body} }}"))
+
+
+def test_fixing_a_named_dim_fixes_it_everywhere():
+    model = read_model(parse("float[N,S] a, float[N,?] b { y = Add(a, b) }"))
+    fix_shapes(model, {"a": (2, 3)})
+    assert model.graph.inputs[1].shape[0] == 2
+    with pytest.raises(kpad.Error, match="is always 2, not 4"):
+        fix_shapes(model, {"b": (4, 3)})
