@@ -16,10 +16,12 @@ def verify_and_normalize(root: ir.Operation) -> None:
         try:
             for value in _values_defined_by(op):
                 value.set_type(_normalized(value.type))
-            if "function_type" in op.attributes:
+            if op.name in ("func.func", "util.func"):
                 function = op.attributes["function_type"].value
                 sides = [list(map(_normalized, s)) for s in (function.inputs, function.results)]
                 op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*sides))
+            if op.name == "util.global":
+                op.attributes["type"] = ir.TypeAttr.get(_normalized(op.attributes["type"].value))
             if op.name.startswith("kpad."):
                 _check_op(op)
         except ValueError as problem:

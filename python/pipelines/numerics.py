@@ -55,6 +55,8 @@ class NumericsChecker:
         self._inputs = {_name(op): _seeded_inputs(op, module, dynamic_size) for op in functions}
         self._result_types = {_name(op): _signature(op).results for op in functions}
         self._tolerance = _loosest_tolerance(module.operation)
+        variables = find_ops(module.operation, "util.global")
+        self._has_state = any("is_mutable" in op.attributes for op in variables)
         self._last_program: str | None = None
         try:
             self._expected = self._results(module)
@@ -79,12 +81,11 @@ class NumericsChecker:
             return {}
         compiled = compile_with_iree(root, find_target("cpu"))
         data = {k: aligned_copy(bytes_of(weights[k])) for k in weights_used(root) if k in weights}
-        has_state = any("is_mutable" in op.attributes for op in find_ops(root, "util.global"))
         results = {}
         for name, inputs in self._inputs.items():
             dtypes = [_dtype(kind) for kind in self._result_types[name]]
             session = Session(get_device("local", 1), compiled, name, data, dtypes)
-            for call in ["", " in its second call"][: 1 + has_state]:
+            for call in ["", " in its second call"][: 1 + self._has_state]:
                 for number, result in enumerate(session(inputs)):
                     results[f"result {number} of @{name}{call}"] = result.copy()
         return results

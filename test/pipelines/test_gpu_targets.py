@@ -1,0 +1,37 @@
+"""A transformer block, with encodings on: compiled for each GPU, and run where Vulkan is."""
+
+import pytest
+from mlir_graphs import Graph, poisoned
+
+import kpad
+from kpad.pipelines import parse
+
+
+def transformer_block(width):
+    g, heads = Graph(), 4
+    x = g.softmax(g.input([2, 9, width], dynamic=[1]))
+    q, k, v = (g.split(g.matmul(x, g.constant([width, 128])), 2, 128 // heads) for _ in "qkv")
+    weights = g.softmax(g.einsum("bshd,bthd->bhst", q, k))
+    mixed = g.merge(g.transpose(g.einsum("bhst,bthd->bhsd", weights, v), [0, 2, 1, 3]), 2)
+    hidden = g.shift(g.matmul(mixed, g.constant([128, width])))
+    g.output(g.matmul(hidden, g.constant([width, 64])))
+    return g
+
+
+@pytest.mark.parametrize(("target", "width"), [("cuda", 250), ("rocm", 256)])
+def test_compiles_with_padding(target, width):
+    module = parse(transformer_block(width).text())
+    assert "x288xf32" in str(module.run(target))
+    assert module.compile(target).outputs[0].shape == (2, None, 64)
+
+
+def test_runs_on_vulkan():
+    graph = transformer_block(256)
+    module = parse(graph.text())
+    assert "x288xf32" in str(module.run("vulkan"))
+    model = module.compile(poisoned("vulkan"))
+    try:
+        kpad.runtime.devices.get_device("vulkan", 1)
+    except kpad.Error:
+        pytest.skip("compiled, not run: there is no Vulkan device")
+    graph.check(model)
