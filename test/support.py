@@ -71,5 +71,5 @@ def count_dispatches(model):
     text = run_iree_compile(
         str(module), [*find_target("cpu").flags, "--compile-to=stream"]
     ).decode()
-    entry = text[text.index("util.func public") :]
+    entry = text[text.index("util.func public @main(") :].split("\n  }\n")[0]
     return sum(entry.count(f"stream.cmd.{kind} ") for kind in ("dispatch", "copy", "fill"))

@@ -62,7 +62,8 @@ def _openvino(path: Path, feeds: Feeds, threads: int) -> Call:
     for position, argument in enumerate(arguments):
         shared = bool(argument.ndim and argument.size)
         request.set_input_tensor(position, openvino.Tensor(argument, shared_memory=shared))
-    return lambda: list(request.infer(share_outputs=True).to_tuple())
+    # The default keeps the shared inputs alive.
+    return lambda _=arguments: list(request.infer(share_outputs=True).to_tuple())
 
 
 def _stock_iree(path: Path, feeds: Feeds, threads: int) -> Call:

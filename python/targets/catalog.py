@@ -27,6 +27,14 @@ def _gpu(name: str, driver: str, *flags: str) -> Target:
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
 
+# A profile that assumes no subgroup size. Without the features, f16 buffers are misread.
+_VULKAN = (
+    "--iree-vulkan-target=vp_android_baseline_2022",
+    "--iree-vulkan-target-features=spirv:v1.3,cap:Shader,cap:Float16,cap:Int8,cap:Int16,"
+    "cap:StorageBuffer16BitAccess,cap:StorageBuffer8BitAccess,"
+    "ext:SPV_KHR_16bit_storage,ext:SPV_KHR_8bit_storage",
+)
+
 # Of the CPUs of one architecture, the most capable comes first.
 _TARGETS = {
     target.name: target
@@ -36,8 +44,7 @@ _TARGETS = {
         _cpu("aarch64+neon", "generic", (), VectorUnit(4, 6, 4)),
         _gpu("cuda", "cuda", "--iree-cuda-target=sm_80"),
         _gpu("rocm", "hip", "--iree-rocm-target=gfx942"),
-        # IREE's default Vulkan target silently misreads f16 buffers.
-        _gpu("vulkan", "vulkan", "--iree-vulkan-target=valhall4"),
+        _gpu("vulkan", "vulkan", *_VULKAN),
     )
 }
 
