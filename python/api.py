@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 from kpad.errors import Error
-from kpad.program import Program
+from kpad.program import Precision, Program
 from kpad.runtime.artifact import Artifact, is_artifact
 from kpad.runtime.cache import cached, stamp
 from kpad.runtime.devices import thread_count
@@ -38,15 +38,19 @@ def compile(
     *,
     shapes: Shapes | None = None,
     padding: Padding = "auto",
+    precision: Precision = "f32",
 ) -> Model:
     """Compiles an ONNX model or a linalg .mlir file, or finds the result in the cache.
 
     `shapes` fixes the shapes of the inputs that it names; other dims stay dynamic.
+    A `precision` other than f32 rounds the operands of matmuls and convolutions.
     `threads` defaults to every core that the process may use.
     """
     threads = thread_count(threads)
     source = Path(model) if isinstance(model, str | os.PathLike) else model
-    artifact = compile_artifact(source, target=target, shapes=shapes, padding=padding)
+    artifact = compile_artifact(
+        source, target=target, shapes=shapes, padding=padding, precision=precision
+    )
     name = str(source) if isinstance(source, Path) else source.graph.name or "model"
     return (start_model if target == "cpu" else Model)(artifact, threads, name)
 
@@ -65,24 +69,31 @@ def compile_artifact(
     target: str = "cpu",
     shapes: Shapes | None = None,
     padding: Padding = "auto",
+    precision: Precision = "f32",
     progress: Progress = silent,
 ) -> Artifact:
-    if padding not in get_args(Padding):
-        raise Error(f"padding is {padding!r}; it must be one of {', '.join(get_args(Padding))}")
+    for name, value, kind in (("padding", padding, Padding), ("precision", precision, Precision)):
+        if value not in get_args(kind):
+            raise Error(f"{name} is {value!r}; it must be one of {', '.join(get_args(kind))}")
     fixed = _checked_shapes(shapes or {})
 
     def build() -> Program:
         from kpad.pipelines.compiler import compile_program
 
         return compile_program(
-            source, target=target, shapes=fixed or None, padding=padding, progress=progress
+            source,
+            target=target,
+            shapes=fixed or None,
+            padding=padding,
+            precision=precision,
+            progress=progress,
         )
 
     def data_files() -> list[Path]:
         progress("loading the compiler")
         return _external_files(source)
 
-    options = [target, find_target(target).fingerprint, sorted(fixed.items()), padding]
+    options = [target, find_target(target).fingerprint, sorted(fixed.items()), padding, precision]
     return cached([_identity(source), options], build, data_files)
 
 

@@ -1,9 +1,12 @@
 """What the compiler hands to the runtime."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from kpad.symbolic import Dim
 from kpad.weights import Weights
+
+Precision = Literal["f32", "bf16", "f16", "int8", "int4"]
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,26 @@
-"""Where the elements of an encoded tensor lie in memory."""
+"""Where the elements of an encoded tensor lie in memory, and as what."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
+from kpad.encodings.quantization import (
+    GROUP,
+    ROW_GROUP_BYTES,
+    WORD,
+    block_bytes,
+    dequantize,
+    quantize,
+)
+from kpad.errors import Error
+from kpad.ir.shapes import static_shape
 from kpad.symbolic import Dim, ceildiv, linearize
 from kpad.weights import Array
+
+NARROW_FLOATS = {"bf16": np.dtype(ml_dtypes.bfloat16), "f16": np.dtype(np.float16)}
+GROUP_BITS = {"int8": 8, "int4": 4}
 
 
 @dataclass(frozen=True)
@@ -22,50 +36,92 @@ class Layout:
     gap: int = 0  # never read; moves rows off each other's cache sets
     panel: int = 0
     panel_dim: int = 0
+    k_tile: int = 0  # steps of k that lie side by side in each column of a panel
+    storage: str = ""  # what f32 elements are stored as: one of NARROW_FLOATS or GROUP_BITS
 
     @property
     def is_plain(self) -> bool:
-        return not (self.zeros or self.gap or self.panel)
+        return not (self.zeros or self.gap or self.panel or self.storage)
+
+    @property
+    def bits(self) -> int:
+        """Of a code, where the elements are quantized in groups along k; else 0."""
+        return GROUP_BITS.get(self.storage, 0)
+
+    @property
+    def k_unit(self) -> int:
+        """The padded k is a multiple of this."""
+        return GROUP if self.bits else self.k_tile or 1
 
     def summed_shape(self, shape: Sequence[Dim]) -> list[Dim]:
         """The shape with its zeros."""
         return self._lengthened(shape, self.zeros)
 
     def storage_shape(self, shape: Sequence[Dim]) -> list[Dim]:
+        """Groups are stored as bytes."""
         padded = self._lengthened(shape, self.zeros + self.gap)
-        if not self.panel:
-            return padded
-        return self._in_panels(padded, ceildiv(padded[self.panel_dim], self.panel), self.panel)
+        if self.k_unit > 1:
+            padded[self.k_dims[-1]] //= self.k_unit
+        if self.panel:
+            strips = ceildiv(padded[self.panel_dim], self.panel)
+            block = block_bytes(self.bits, self.panel) if self.bits else self.panel * self.k_unit
+            return self._in_panels(padded, strips, block)
+        if self.bits:
+            padded[self.k_dims[-1]] *= ROW_GROUP_BYTES
+        return padded
 
     def offset(self, position: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+        """Of an element; of the byte that holds its code, in a group."""
+        position = list(position)
+        within: Dim = 0
+        if self.k_unit > 1:
+            k = position[axis := self.k_dims[-1]]
+            position[axis], within = k // self.k_unit, k % self.k_unit
+            if not self.panel:
+                position[axis] = position[axis] * ROW_GROUP_BYTES + within
         if self.panel:
-            column = position[self.panel_dim]
-            position = self._in_panels(position, column // self.panel, column % self.panel)
+            column, tile = position[self.panel_dim], WORD if self.bits else self.k_unit
+            word = within // (tile * 2 if self.bits == 4 else tile)
+            inner = (word * self.panel + column % self.panel) * tile + within % tile
+            position = self._in_panels(position, column // self.panel, inner)
         return linearize(position, self.storage_shape(shape))
 
     def pack(self, array: Array) -> Array:
         """The storage of a constant."""
+        shape = static_shape(self.storage_shape(array.shape))
+        if self.storage in NARROW_FLOATS:
+            array = _narrowed(array, self.storage)
         extra = [0] * array.ndim
         extra[self.k_dims[-1]] = self.zeros + self.gap
         if self.panel:
             extra[self.panel_dim] = -array.shape[self.panel_dim] % self.panel
         if any(extra):
             array = np.pad(array, [(0, count) for count in extra])
-        if self.panel:
-            columns_last = np.moveaxis(array[..., None], (self.panel_dim, -1), (-1, self.panel_dim))
-            strips = columns_last.reshape(*columns_last.shape[:-1], -1, self.panel)
-            order = [*self._other_dims(array.ndim), array.ndim, *self.k_dims, array.ndim + 1]
-            array = strips.transpose(self.panel_dim, *order)[0]
-        return np.ascontiguousarray(array)
+        if not self.panel:
+            return np.ascontiguousarray(array)
+        order = [*self._other_dims(array.ndim), *self.k_dims, self.panel_dim]
+        strips = array.transpose(order).reshape(
+            *(array.shape[n] for n in order[:-1]), -1, self.panel
+        )
+        units = np.moveaxis(strips, -2, -2 - len(self.k_dims)).reshape(-1, self.k_unit, self.panel)
+        packed = quantize(units, self.bits) if self.bits else units.swapaxes(1, 2)
+        return np.ascontiguousarray(packed).reshape(shape)
 
     def unpack(self, storage: Array, shape: Sequence[int]) -> Array:
-        """The elements of a tensor of this shape, without the padding."""
+        """The elements of a constant of this shape, without the padding."""
         if self.panel:
+            units = storage.reshape(-1, storage.shape[-1])
+            if self.bits:
+                units = dequantize(units, self.bits, self.panel)
+            else:
+                units = units.reshape(-1, self.panel, self.k_unit).swapaxes(1, 2)
             others = self._other_dims(len(shape))
-            columns_last = np.moveaxis(storage, len(others), -2)
+            strips = units.reshape(*storage.shape[:-2], -1, self.panel)
+            columns_last = np.moveaxis(strips, len(others), -2)
             columns_last = columns_last.reshape(*columns_last.shape[:-2], -1)
             storage = columns_last.transpose(np.argsort([*others, *self.k_dims, self.panel_dim]))
-        return np.ascontiguousarray(storage[tuple(map(slice, shape))])
+        elements = storage[tuple(map(slice, shape))]
+        return np.ascontiguousarray(elements, np.float32 if self.storage else None)
 
     def _lengthened(self, shape: Sequence[Dim], extra: int) -> list[Dim]:
         return [size + extra * (axis in self.k_dims[-1:]) for axis, size in enumerate(shape)]
@@ -76,3 +132,11 @@ class Layout:
     def _in_panels(self, items: Sequence[Dim], strip: Dim, within: Dim) -> list[Dim]:
         others = [items[axis] for axis in self._other_dims(len(items))]
         return [*others, strip, *(items[axis] for axis in self.k_dims), within]
+
+
+def _narrowed(array: Array, storage: str) -> Array:
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(NARROW_FLOATS[storage])
+    except FloatingPointError:
+        raise Error(f"a weight is too large for {storage}; use bf16") from None

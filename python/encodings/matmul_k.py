@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Self
 
 from kpad.encodings.interfaces import Encoding
-from kpad.encodings.layout import Layout
+from kpad.encodings.layout import GROUP_BITS, NARROW_FLOATS, Layout
 from kpad.encodings.registry import register_encoding
 from kpad.errors import Error
 from kpad.symbolic import Dim, product
@@ -57,11 +57,16 @@ class ResolvedMatmulK:
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        _check_fields(fields, counts=("zeros", "gap", "panel", "panel_dim"))
+        counts = {key: value for key, value in fields.items() if key != "storage"}
+        _check_fields(counts, counts=("zeros", "gap", "panel", "panel_dim", "k_tile"))
+        if fields.get("storage", "") not in ("", *NARROW_FLOATS, *GROUP_BITS):
+            raise ValueError(f"storage must be one of {', '.join([*NARROW_FLOATS, *GROUP_BITS])}")
+        if fields.get("k_tile") and not fields.get("panel"):
+            raise ValueError("k_tile needs a panel")
         return cls(Layout(**fields))
 
     def fields(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self.layout).items() if value != 0}
+        return {key: value for key, value in asdict(self.layout).items() if value not in (0, "")}
 
     @property
     def is_resolved(self) -> bool:
@@ -71,6 +76,8 @@ class ResolvedMatmulK:
         return ResolvedMatmulK(layout)
 
     def storage_size(self, shape: Sequence[Dim], element_bytes: int) -> Dim:
+        if self.layout.storage:
+            element_bytes = 1 if self.layout.bits else 2
         return product(self.layout.storage_shape(shape)) * element_bytes
 
     @property

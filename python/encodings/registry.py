@@ -1,5 +1,6 @@
 """Converts between encodings and the attributes that spell them."""
 
+import json
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeVar
@@ -46,8 +47,7 @@ def encoded_type(
     context, attribute = tensor_type.context, None
     if encoding is not None:
         fields = ", ".join(
-            f"{key} = {list(value) if isinstance(value, tuple) else value}"
-            for key, value in encoding.fields().items()
+            f"{key} = {json.dumps(value)}" for key, value in encoding.fields().items()
         )
         attribute = ir.Attribute.parse(f"#{encoding.name}<{{{fields}}}>", context)
     sizes = tensor_type.shape if shape is None else list(shape)
@@ -65,8 +65,11 @@ def layout_of(tensor_type: ir.Type) -> Layout:
 
 def storage_type(tensor_type: ir.Type) -> ir.Type:
     """The plain tensor that holds an encoded one."""
-    storage = layout_of(tensor_type).storage_shape(tensor_type.shape)
-    return encoded_type(tensor_type, None, static_shape(storage))
+    layout, element = layout_of(tensor_type), tensor_type.element_type
+    if layout.storage:
+        element = ir.Type.parse("i8" if layout.bits else layout.storage, tensor_type.context)
+    shape = static_shape(layout.storage_shape(tensor_type.shape))
+    return ir.RankedTensorType.get(shape, element, loc=ir.Location.unknown(tensor_type.context))
 
 
 @cache
@@ -88,7 +91,7 @@ def _parse(dialect: str, data: str) -> Encoding | None:
 
 
 def _to_python(attribute: ir.Attribute) -> Any:
-    if isinstance(attribute, ir.IntegerAttr):
+    if isinstance(attribute, ir.IntegerAttr | ir.StringAttr):
         return attribute.value
     if isinstance(attribute, ir.ArrayAttr) and all(
         isinstance(a, ir.IntegerAttr) for a in attribute

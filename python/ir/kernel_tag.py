@@ -21,6 +21,10 @@ class KernelTag:
     block_rows: int = 1  # rows of the result in a workgroup
     block_panels: int = 1  # register tiles across a workgroup
     block_depth: int = 1  # steps of k between visits to an accumulator
+    instructions: str = ""  # the dot products that it may use, as in `VectorUnit`
+
+    def has(self, instruction: str) -> bool:
+        return instruction in self.instructions.split(",")
 
     @property
     def panel(self) -> int:
@@ -33,7 +37,7 @@ def set_tag(region: ir.Operation, tag: KernelTag) -> None:
     fields = {
         key: ir.StringAttr.get(value) if isinstance(value, str) else ir.IntegerAttr.get(i64, value)
         for key, value in asdict(tag).items()
-        if value != 1 or key == "lanes"
+        if value not in (1, "") or key == "lanes"
     }
     region.attributes[ATTRIBUTE] = ir.DictAttr.get(fields)
 
@@ -44,8 +48,8 @@ def tag_of(region: ir.Operation | None) -> KernelTag | None:
     attribute = region.attributes[ATTRIBUTE]
     try:
         tag = KernelTag(**{field.name: field.attr.value for field in attribute})
-        name, *numbers = asdict(tag).values()
-        if name in ("matmul", "attention", "rows") and min(numbers) > 0:
+        name, *numbers, _ = asdict(tag).values()
+        if name in ("matmul", "attention", "rows") and min(numbers) > 0 and tag.lanes in (4, 8, 16):
             return tag
     except (TypeError, AttributeError):
         pass

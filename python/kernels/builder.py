@@ -142,6 +142,12 @@ class Builder(Arithmetic):
             return False
         return reduce(lambda a, b: self.apply("arith.andi", a, b), unknown) if unknown else True
 
+    def any_of(self, conditions: Iterable[Condition]) -> Condition:
+        unknown = [condition for condition in conditions if condition is not False]
+        if any(condition is True for condition in unknown):
+            return True
+        return reduce(lambda a, b: self.apply("arith.ori", a, b), unknown) if unknown else False
+
     def fold(
         self, stop: Dim, values: Values, body: Callable[[Dim, Values], Values], start: Dim = 0
     ) -> Values:

@@ -76,7 +76,7 @@ class Evaluator:
 
     def write(self, position: Position, lanes: Lanes) -> None:
         elements = self.element(self.result, position, lanes)
-        self.output.buffer.store(elements, self.output.address(position), lanes)
+        self.output.store(elements, position, lanes)
 
     def landing(self, value: ir.Value, position: Position) -> Position:
         """The element of the region's result that an element of `value` turns into."""
@@ -88,7 +88,9 @@ class Evaluator:
         """Applies a contraction's epilogue to its sums, and writes the result."""
         start = splat_of(contraction.init)
         if start is None or start.value != 0:
-            sums = self.b.add(sums, self.element(contraction.init, position, lanes))
+            assert contraction.combiner is not None
+            initial = self.element(contraction.init, position, lanes)
+            sums = self.b.apply(contraction.combiner[0].name, sums, initial)
         with self.given(contraction.op.result, sums):
             self.write(self.landing(contraction.op.result, position), lanes)
 
@@ -130,7 +132,7 @@ class Evaluator:
         if (constant := inline_element(value, position)) is not None:
             return self.b.literal(constant)
         if binding := self._inputs.get(value):
-            return binding.buffer.load(binding.address(position), lanes)
+            return binding.load(position, lanes)
         if (constant := splat_of(value)) is not None:
             return self.b.literal(constant)
         op = producer(value)

@@ -16,7 +16,8 @@ _DYNAMIC_INDEX = -(1 << 31)
 
 @dataclass(frozen=True)
 class Buffer:
-    """A pointer to elements, which addresses count. Bools are stored as bytes."""
+    """A pointer to elements, which addresses count. Bools are stored as bytes, and bf16
+    is f32 outside memory."""
 
     b: Builder
     base: ir.Value
@@ -38,12 +39,14 @@ class Buffer:
         value = self._load(address, lanes)
         if self.element == self.b.bool_type:
             return self.b.compare_integers(arith.CmpIPredicate.ne, value, 0)
-        return value
+        return self.b.from_bf16(value) if isinstance(self.element, ir.BF16Type) else value
 
     def store(self, value: ir.Value, address: Dim, lanes: Lanes = SCALAR) -> None:
         b, size = self.b, self.element_bytes
         if self.element == b.bool_type:
             value = b.convert("arith.extui", value, b.i8)
+        elif isinstance(self.element, ir.BF16Type):
+            value = b.to_bf16(value)
         pointer = self._pointer(address, lanes)
         value = b.splat(value, lanes.width if b.varying(address) else 1)
         if width_of(pointer) > 1:
@@ -61,12 +64,20 @@ class Buffer:
         lanes = self.b.lanes(width)
         self.store(value, start + lanes.index, lanes)
 
+    def load_as(self, kind: ir.Type, start: Dim) -> ir.Value:
+        return llvm.load(kind, self._pointer(start, SCALAR), alignment=self.element_bytes)
+
+    def store_as(self, value: ir.Value, start: Dim) -> None:
+        llvm.store(value, self._pointer(start, SCALAR), alignment=self.element_bytes)
+
     def prefetch(self, address: Dim, locality: int = 2) -> None:
         """The address need not be inside the buffer. Locality 3 is the nearest cache."""
         llvm.intr_prefetch(self._pointer(address, SCALAR), 0, locality, 1)
 
     @property
     def _stored(self) -> ir.Type:
+        if isinstance(self.element, ir.BF16Type):
+            return self.b.i16
         return self.b.i8 if self.element == self.b.bool_type else self.element
 
     def _load(self, address: Dim, lanes: Lanes) -> ir.Value:

@@ -49,7 +49,7 @@ class Panels:
 
             def copy(start: Dim, active: Lanes) -> None:
                 elements = evaluator.element(value, position(k, start + active.index), active)
-                self._store(elements, start // self.width, first_k + k)
+                self._store(b.to_f32(elements), start // self.width, first_k + k)
 
             b.each_vector(columns, self.width, copy)
         return None
@@ -71,7 +71,9 @@ class Panels:
             def copy(start: Dim, active: Lanes) -> None:
                 with b.loop(present) as lane:
                     at = position(start + active.index, vector * width + lane)
-                    square.store_vector(evaluator.element(value, at, active), lane * width, width)
+                    square.store_vector(
+                        b.to_f32(evaluator.element(value, at, active)), lane * width, width
+                    )
                 rows = [square.load_vector(lane * width, width) for lane in range(width)]
                 kept = active.count if isinstance(active.count, int) else width
                 for k, elements in enumerate(transpose(b, rows)[:kept]):

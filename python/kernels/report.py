@@ -32,4 +32,5 @@ def _in_words(operand: ir.Value) -> str:
     words += [f"{layout.zeros} zeros after k"] * bool(layout.zeros)
     words += [f"a gap of {layout.gap}"] * bool(layout.gap)
     words += [f"panels of {layout.panel}"] * bool(layout.panel)
+    words += [f"stored as {layout.storage}"] * bool(layout.storage)
     return ", ".join(words)

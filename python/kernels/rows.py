@@ -4,9 +4,10 @@ import itertools
 
 from iree.compiler import ir
 
+from kpad.encodings.quantization import GROUP
 from kpad.ir.indexing import PIECEWISE, RELABELS, replaced
 from kpad.ir.kernel_tag import KernelTag
-from kpad.ir.ops import RESHAPES, find_ops, producer
+from kpad.ir.ops import RESHAPES, element_type, find_ops, producer
 from kpad.ir.regions import is_inside, region_ops
 from kpad.ir.structured import Position, as_structured
 from kpad.ir.tiling import tile_of
@@ -42,14 +43,17 @@ def generate_rows(evaluator: Evaluator, tag: KernelTag) -> None:
                 for index in range(length):
                     write(index, SCALAR)
         else:
-            b.each_vector(length, tag.lanes, write, share.of(ceildiv(length, tag.lanes)))
+            # A group that shares a scale is never split between workgroups.
+            vectors = GROUP // tag.lanes if evaluator.output.layout.bits else 1
+            first, stop = share.of(ceildiv(length, vectors * tag.lanes))
+            b.each_vector(length, tag.lanes, write, (first * vectors, stop * vectors))
     return None
 
 
 def write_zeros(evaluator: Evaluator) -> None:
     """Fills the result's zero padding. The producer never runs there: f(0) need not be 0."""
     b, output = evaluator.b, evaluator.output
-    if not output.layout.zeros:
+    if not output.layout.zeros or output.layout.bits:  # a group is written whole
         return
     axis = output.layout.k_dims[-1]
     others = list(replaced(output.shape, axis, 1))
@@ -58,7 +62,7 @@ def write_zeros(evaluator: Evaluator) -> None:
 
         def write(start: Dim, lanes: Lanes) -> None:
             position = replaced(row, axis, output.shape[axis] + start + lanes.index)
-            zero = b.constant(0, output.buffer.element)
+            zero = b.constant(0, element_type(evaluator.result))
             output.buffer.store(zero, output.address(position), lanes)
 
         b.each_vector(output.layout.zeros, evaluator.width, write)
@@ -103,6 +107,8 @@ def _walked_value(evaluator: Evaluator) -> ir.Value:
 def _first_vectorized_axis(evaluator: Evaluator, walked: ir.Value, shape: list[Dim]) -> int:
     """Trailing axes are walked as one where every tensor is contiguous across them."""
     last = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
+    if evaluator.output.layout.bits:
+        return last
     if any(is_reduction(op) or _has_indices(op) for op in region_ops(evaluator.region)):
         return last
     b, lanes = evaluator.b, evaluator.b.lanes(evaluator.width)

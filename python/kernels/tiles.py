@@ -1,12 +1,16 @@
 """The register tile that every contraction is built from."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from iree.compiler import ir
 
 from kpad.kernels.builder import Builder, Values
 from kpad.kernels.machine import MACHINES
+from kpad.kernels.values import width_of
 from kpad.symbolic import Dim
+
+Factor = TypeVar("Factor")
 
 _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
 
@@ -34,18 +38,39 @@ def multiply_add(
     right: Callable[[Dim, int], ir.Value],
     ahead: Callable[[Dim], None] = lambda group: None,
 ) -> Values:
-    """Adds `left(row, k) * right(k, vector)` over k to `sums`, which are row-major.
+    """`sum_steps` for floats, where `left` gives scalars."""
+    width = width_of(sums[0])
+
+    def add(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
+        return b.fma(x, y, total)
+
+    return sum_steps(
+        b, sums, vectors, depth, lambda *at: b.splat(left(*at), width), right, add, ahead
+    )
+
+
+def sum_steps(
+    b: Builder,
+    sums: Values,
+    vectors: int,
+    depth: Dim,
+    left: Callable[[int, Dim], Factor],
+    right: Callable[[Dim, int], Factor],
+    add: Callable[[ir.Value, Factor, Factor], ir.Value],
+    ahead: Callable[[Dim], None] = lambda group: None,
+    unrolled: int = 0,
+) -> Values:
+    """Adds `left(row, k)` times `right(k, vector)` over k to `sums`, which are row-major.
 
     `ahead` runs before each unrolled group of steps, to prefetch.
     """
-    unrolled = unrolling(len(sums))
+    unrolled = unrolled or unrolling(len(sums))
 
     def step(k: Dim, carried: Values) -> Values:
-        columns = [right(k, vector) for vector in range(vectors)]
-        updated = []
+        columns, totals, updated = [right(k, n) for n in range(vectors)], iter(carried), []
         for row in range(len(carried) // vectors):
-            factor = b.splat(left(row, k), columns[0].type.shape[0])
-            updated += [b.fma(factor, x, carried[len(updated) + n]) for n, x in enumerate(columns)]
+            factor = left(row, k)
+            updated += [add(next(totals), factor, column) for column in columns]
         return updated
 
     def group(number: Dim, carried: Values) -> Values:
@@ -55,4 +80,5 @@ def multiply_add(
         return carried
 
     groups = b.let(depth // unrolled)
-    return b.fold(depth, b.fold(groups, sums, group), step, groups * unrolled)
+    sums = b.fold(groups, sums, group)
+    return sums if unrolled == 1 else b.fold(depth, sums, step, groups * unrolled)

@@ -111,6 +111,21 @@ class Arithmetic:
     def convert(self, name: str, x: ir.Value, element: ir.Type) -> ir.Value:
         return self.apply(name, x, result=element)
 
+    def to_f32(self, x: ir.Value) -> ir.Value:
+        return x if element_type(x) == self.f32 else self.convert("arith.extf", x, self.f32)
+
+    def from_bf16(self, bits: ir.Value) -> ir.Value:
+        wide = self.apply("arith.shli", self.convert("arith.extui", bits, self.i32), 16)
+        return self.convert("arith.bitcast", wide, self.f32)
+
+    def to_bf16(self, x: ir.Value) -> ir.Value:
+        """The bits of the nearest, with ties to even."""
+        bits = self.convert("arith.bitcast", x, self.i32)
+        is_odd = self.apply("arith.andi", self.apply("arith.shrui", bits, 16), 1)
+        rounded = self.apply("arith.addi", self.apply("arith.addi", bits, is_odd), 0x7FFF)
+        rounded = self.select(self.compare(arith.CmpFPredicate.UNO, x, x), 0x7FC00000, rounded)
+        return self.convert("arith.trunci", self.apply("arith.shrui", rounded, 16), self.i16)
+
     def reinterpret(self, x: ir.Value, element: ir.Type) -> ir.Value:
         """The same bits, as a vector of as many elements as they make."""
         width = width_of(x) * element_type(x).width // element.width

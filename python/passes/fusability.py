@@ -2,12 +2,21 @@
 
 from iree.compiler import ir
 
-from kpad.ir.contraction import as_contraction
+from kpad.ir.contraction import as_contraction, roles_of
 from kpad.ir.indexing import PIECEWISE, SOFTMAX, is_view
-from kpad.ir.ops import element_type, is_tensor, ops_of, terminator_of
-from kpad.ir.structured import as_structured
+from kpad.ir.ops import (
+    SET_ENCODING,
+    element_type,
+    is_tensor,
+    ops_of,
+    producer,
+    terminator_of,
+    users,
+)
+from kpad.ir.shapes import Shapes
+from kpad.ir.structured import Structured, as_structured
 
-_ELEMENTS = {"f32", "f64", "i1", "i8", "i16", "i32", "i64"}
+_ELEMENTS = {"f16", "f32", "f64", "i1", "i8", "i16", "i32", "i64"}
 _SCALARS = {*_ELEMENTS, "index"}
 _MAX_OPERANDS = 16  # keeps a region well under IREE's limit on bindings
 
@@ -26,7 +35,7 @@ def is_native(op: ir.Operation) -> bool:
             len(ops_of(op.regions[0].blocks[0])) == 1 and padding.owner != op.regions[0].blocks[0]
         )
     if structured := as_structured(op):
-        if as_contraction(op) and not is_f32(op):
+        if as_contraction(op) and not _has_kernel(structured):
             return False
         return all(map(_is_native_scalar_op, structured.scalar_ops()))
     return op.name in (*PIECEWISE, "tensor.empty") or is_view(op)
@@ -34,6 +43,20 @@ def is_native(op: ir.Operation) -> bool:
 
 def is_f32(op: ir.Operation) -> bool:
     return all(isinstance(element_type(value), ir.F32Type) for value in op.operands)
+
+
+def _has_kernel(contraction: Structured) -> bool:
+    """Floats summed in f32, or bytes times signed constant bytes summed in i32."""
+    *operands, total = (str(element_type(value)) for value in contraction.op.operands)
+    if total == "f32":
+        return set(operands) <= {"f16", "f32"}
+    roles = roles_of(contraction, Shapes())
+    if (operands, total) != (["i8", "i8"], "i32") or roles is None:
+        return False
+    weight = contraction.inputs[roles.rhs]
+    weight = set_op.operands[0] if (set_op := producer(weight, SET_ENCODING)) else weight
+    is_signed = all(op.name == "arith.extsi" for op in users(contraction.arguments[roles.rhs]))
+    return is_signed and producer(weight, "arith.constant", "flow.tensor.constant") is not None
 
 
 def _is_supported(value: ir.Value) -> bool:

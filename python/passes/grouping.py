@@ -93,7 +93,11 @@ class _Grouping:
         attention = softmax and match_attention(contraction, softmax, self._shapes)
         if attention:
             rest = [*attention.between, attention.output.op]
-            if is_f32(rest[-1]) and all(op in self._order and self._fits(op, True) for op in rest):
+            if (
+                is_f32(contraction.op)
+                and is_f32(rest[-1])
+                and all(op in self._order and self._fits(op, True) for op in rest)
+            ):
                 ops += [*rest, *self._epilogue(rest[-1], native)]
                 self._packed.update((contraction.op, rest[-1]))
         self._claim(ops, native)

@@ -1,36 +1,45 @@
-"""Register tiles and cache blocks for the CPU kernels."""
+"""Register tiles and cache blocks for the matmul kernel."""
 
 import os
+from dataclasses import replace
 
+from kpad.encodings import Layout
 from kpad.ir.contraction import Roles
 from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured
 from kpad.targets import VectorUnit
 
+# A block of weights is 128 KB, so that it and the next one fit any L2 beside the rows.
+_BLOCK_COLUMNS, _BLOCK_DEPTH, _BLOCK_ROWS = 64, 512, 144
+e = lambda k, d: int(os.environ.get(k, d))
+
 
 def matmul_schedule(
     contraction: Structured, roles: Roles, shapes: Shapes, vectors: VectorUnit
 ) -> KernelTag:
-    sizes = shapes.of_loops(contraction)
-    columns = sizes[roles.column]
-    tile_vectors = vectors.tile_vectors
-    if isinstance(columns, int):
-        tile_vectors = min(tile_vectors, -(-columns // vectors.lanes))
-    panel = tile_vectors * vectors.lanes
-    e = lambda k, d: int(os.environ.get(k, d))
-    block_panels = max(1, e("NC", 64) // panel)
-    if isinstance(columns, int):
-        block_panels = min(block_panels, -(-columns // panel))
+    columns = shapes.of_loops(contraction)[roles.column]
+    columns = min(columns, e("NC", _BLOCK_COLUMNS)) if isinstance(columns, int) else _BLOCK_COLUMNS
+    tile_vectors = min(vectors.tile_vectors, -(-columns // vectors.lanes))
     return KernelTag(
         "matmul",
         vectors.lanes,
         vectors.tile_rows,
         tile_vectors,
-        block_rows=e("MC", 144),
-        block_panels=block_panels,
-        block_depth=e("KC", 512),
+        block_rows=e("MC", _BLOCK_ROWS),
+        block_panels=-(-columns // (tile_vectors * vectors.lanes)),
+        block_depth=e("KC", _BLOCK_DEPTH),
+        instructions=vectors.instructions,
     )
+
+
+def rescheduled_for(tag: KernelTag, weights: Layout) -> KernelTag:
+    """For weights of which an instruction takes several steps of k at once."""
+    if weights.storage == "bf16":
+        return replace(tag, block_depth=2 * tag.block_depth)
+    # Without a dot product, each operand takes two registers.
+    rows = tag.tile_rows if tag.has("vnni") or tag.has("dotprod") else 4
+    return replace(tag, tile_rows=e("QR", rows), block_depth=4 * tag.block_depth)
 
 
 def attention_schedule(vectors: VectorUnit) -> KernelTag:

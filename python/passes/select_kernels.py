@@ -7,7 +7,7 @@ from kpad.ir.constants import constant_loader
 from kpad.ir.contraction import Roles, contractions_in, roles_of
 from kpad.ir.indexing import any_position, follow, is_view
 from kpad.ir.kernel_tag import KernelTag, set_tag
-from kpad.ir.ops import REGION, SET_ENCODING, find_ops, producer
+from kpad.ir.ops import REGION, SET_ENCODING, element_type, find_ops, producer
 from kpad.ir.regions import is_inside, region_ops, region_value
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured
@@ -64,6 +64,12 @@ def _is_addressable(value: ir.Value, region: ir.Operation) -> bool:
 
 
 def _is_dot_products(contraction: Structured, roles: Roles, weights: Weights) -> bool:
-    """A matrix times a vector uses each element once, so packing it at run time cannot pay."""
+    """A matrix times a vector uses each element once, so packing it at run time cannot pay.
+
+    Integers are packed only at compile time.
+    """
     encoded = producer(contraction.inputs[roles.rhs], SET_ENCODING)
-    return not roles.rows and not (encoded and constant_loader(encoded.operands[0], weights))
+    is_packed = encoded and constant_loader(encoded.operands[0], weights)
+    return not is_packed and not (
+        roles.rows and isinstance(element_type(contraction.init), ir.F32Type)
+    )

@@ -21,7 +21,7 @@ from kpad.lowering import Lowered, lower, read_mlir
 from kpad.passes.base import Compilation, Padding
 from kpad.passes.notes import record_fusions
 from kpad.pipelines.named import encoding_passes, generation_passes
-from kpad.program import Program, Signature
+from kpad.program import Precision, Program, Signature
 from kpad.targets import Target, find_target
 
 Progress = Callable[[str], None]
@@ -41,12 +41,13 @@ def compile_program(
     target: str = "cpu",
     shapes: Shapes | None = None,
     padding: Padding = "auto",
+    precision: Precision = "f32",
     progress: Progress = _silent,
 ) -> Program:
     described = find_target(target)
     with _errors_naming(source):
         lowered = read_and_lower(source, shapes, progress)
-        return compile_lowered(lowered, described, padding, progress)
+        return compile_lowered(lowered, described, padding, progress, precision)
 
 
 def read_and_lower(
@@ -69,13 +70,19 @@ def read_and_lower(
 
 
 def compile_lowered(
-    lowered: Lowered, target: Target, padding: Padding = "auto", progress: Progress = _silent
+    lowered: Lowered,
+    target: Target,
+    padding: Padding = "auto",
+    progress: Progress = _silent,
+    precision: Precision = "f32",
 ) -> Program:
+    if precision != "f32" and target.vectors is None:
+        raise Error(f"the precision {precision} is for CPUs, and the target is {target.name}")
     module, compilation = lowered.module.operation, Compilation(lowered.weights)
     progress("encoding operands")
     with module.context, module.location:
         verify_and_normalize(module)
-        for step in encoding_passes(target.name, padding):
+        for step in encoding_passes(target.name, padding, precision):
             step.run(module, compilation)
         return _generate(module, compilation, lowered.signature, target, progress)
 

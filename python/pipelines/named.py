@@ -2,6 +2,7 @@
 
 from kpad.kernels.generate import GenerateKernels
 from kpad.passes.base import Padding, Pass
+from kpad.passes.choose_storage import ChooseStorage
 from kpad.passes.form_dispatch_regions import FormDispatchRegions
 from kpad.passes.fuse_encodings import FuseEncodings
 from kpad.passes.materialize_encodings import MaterializeEncodings
@@ -13,19 +14,24 @@ from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.set_encodings import SetEncodings
 from kpad.passes.settle_encodings import SettleEncodings
 from kpad.passes.winograd import Winograd
+from kpad.program import Precision
 
 
-def encoding_passes(target: str, padding: Padding = "auto") -> list[Pass]:
+def encoding_passes(
+    target: str, padding: Padding = "auto", precision: Precision = "f32"
+) -> list[Pass]:
     """These end in the resolved IR that an artifact stores."""
     return [
         OutlineWeights(),
-        Winograd(target),
+        # Its transforms magnify rounding errors.
+        *([Winograd(target)] if precision == "f32" else []),
         FormDispatchRegions(target),
         SetEncodings(),
         PropagateEncodings(),
         FuseEncodings(),
         SettleEncodings(padding, target),
         SelectKernels(target),
+        ChooseStorage(precision),
         ResolveEncodings(target, padding),
         PackConstants(),
     ]

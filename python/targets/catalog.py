@@ -14,6 +14,7 @@ def _cpu(name: str, cpu: str, features: tuple[str, ...], vectors: VectorUnit) ->
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={architecture}-unknown-linux-gnu",
         f"--iree-llvmcpu-target-cpu={cpu}",
+        f"--iree-llvmcpu-target-cpu-features={','.join(f'+{name}' for name in features)}",
         f"--iree-llvmcpu-stack-allocation-limit={KERNEL_STACK_BYTES}",
     )
     return Target(name, "local", flags, 64, 1024, 1, vectors, architecture, features)
@@ -26,6 +27,8 @@ def _gpu(name: str, driver: str, *flags: str) -> Target:
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
+_VNNI = (*_AVX512, "avx512vnni")
+_BF16 = (*_VNNI, "avx512bf16")
 
 # A profile that assumes no subgroup size. Without the features, f16 buffers are misread.
 _VULKAN = (
@@ -39,8 +42,11 @@ _VULKAN = (
 _TARGETS = {
     target.name: target
     for target in (
+        _cpu("x86_64+avx512bf16", "x86-64-v4", _BF16, VectorUnit(16, 6, 4, "vnni,bf16")),
+        _cpu("x86_64+avx512vnni", "x86-64-v4", _VNNI, VectorUnit(16, 6, 4, "vnni")),
         _cpu("x86_64+avx512", "x86-64-v4", _AVX512, VectorUnit(16, 6, 4)),
         _cpu("x86_64+avx2", "x86-64-v3", _AVX2, VectorUnit(8, 6, 2)),
+        _cpu("aarch64+dotprod", "generic", ("dotprod",), VectorUnit(4, 6, 4, "dotprod")),
         _cpu("aarch64+neon", "generic", (), VectorUnit(4, 6, 4)),
         _gpu("cuda", "cuda", "--iree-cuda-target=sm_80"),
         _gpu("rocm", "hip", "--iree-rocm-target=gfx942"),

@@ -8,6 +8,7 @@ class VectorUnit:
     lanes: int  # f32 elements in a register
     tile_rows: int  # the largest tile of accumulators that leaves registers for the operands
     tile_vectors: int
+    instructions: str = ""  # dot products, joined by commas: vnni, bf16, dotprod
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,77 @@
+"""Dot products of the four bytes in each 32-bit lane, with the best instruction that there is."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm
+
+from kpad.ir.kernel_tag import KernelTag
+from kpad.kernels.builder import Builder, Values
+from kpad.kernels.values import type_of
+
+SIGN_BITS = -0x7F7F7F80  # 0x80808080
+
+_PAIRS = {16: "llvm.x86.avx512.pmaddw.d.512", 8: "llvm.x86.avx2.pmadd.wd"}
+_BYTE_PAIRS = {16: "llvm.x86.avx512.pmaddubs.w.512", 8: "llvm.x86.avx2.pmadd.ub.sw"}
+
+
+@dataclass(frozen=True)
+class Bytes:
+    """A vector of words, in the form that the instruction takes."""
+
+    parts: Values
+    signed: bool
+
+
+def intrinsic(name: str, result: ir.Type, *operands: ir.Value) -> ir.Value:
+    return llvm.call_intrinsic(result, name, list(operands), [], [])
+
+
+class Dots:
+    def __init__(self, b: Builder, tag: KernelTag) -> None:
+        self._b, self._width = b, tag.lanes
+        self._vnni, self._sdot = tag.has("vnni"), tag.has("dotprod")
+        self.sums_in_halves = tag.lanes in _BYTE_PAIRS and not self._vnni
+
+    def takes(self, left_signed: bool, right_signed: bool) -> bool:
+        if self._vnni:
+            return left_signed != right_signed
+        return (left_signed and right_signed) or not self._sdot
+
+    def prepare(self, words: ir.Value, signed: bool) -> Bytes:
+        b, words = self._b, self._b.splat(words, self._width)
+        if self._vnni or self._sdot:
+            return Bytes([b.reinterpret(words, b.i8)], signed)
+        halves = b.reinterpret(words, b.i16)
+        down = "arith.shrsi" if signed else "arith.shrui"
+        return Bytes(
+            [b.apply(down, x, 8) for x in (b.apply("arith.shli", halves, 8), halves)], signed
+        )
+
+    def add(self, sums: ir.Value, left: Bytes, right: Bytes) -> ir.Value:
+        if self._sdot:
+            return intrinsic("llvm.aarch64.neon.sdot", sums.type, sums, *left.parts, *right.parts)
+        if self._vnni:
+            unsigned, signed = (right, left) if left.signed else (left, right)
+            name = f"llvm.x86.avx512.vpdpbusd.{32 * self._width}"
+            return intrinsic(name, sums.type, sums, *unsigned.parts, *signed.parts)
+        for x, y in zip(left.parts, right.parts, strict=True):
+            sums = self._b.apply("arith.addi", sums, self.pair_sums(x, y))
+        return sums
+
+    def add_in_halves(self, sums: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+        """Into 16-bit sums, which the caller must keep from overflowing."""
+        b = self._b
+        operands = (b.reinterpret(b.splat(x, self._width), b.i8) for x in (unsigned, signed))
+        return b.apply(
+            "arith.addi", sums, intrinsic(_BYTE_PAIRS[self._width], sums.type, *operands)
+        )
+
+    def pair_sums(self, x: ir.Value, y: ir.Value) -> ir.Value:
+        """Multiplies 16-bit lanes, and adds neighbours into 32 bits."""
+        b, width = self._b, self._width
+        if width in _PAIRS:
+            return intrinsic(_PAIRS[width], type_of(b.i32, width), x, y)
+        products = b.apply("arith.muli", *(b.convert("arith.extsi", v, b.i32) for v in (x, y)))
+        halves = (b.shuffle(products, products, range(n, 2 * width, 2)) for n in (0, 1))
+        return b.apply("arith.addi", *halves)

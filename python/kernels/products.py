@@ -1,0 +1,140 @@
+"""How a register tile sums a run, for each way that its operands can be stored."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from iree.compiler import ir
+
+from kpad.kernels.builder import SCALAR, Values
+from kpad.kernels.dots import SIGN_BITS, Bytes, Dots, intrinsic
+from kpad.kernels.packing import Panels
+from kpad.kernels.runs import Run
+from kpad.kernels.tiles import multiply_add, sum_steps, unrolling
+from kpad.kernels.values import type_of
+from kpad.symbolic import Dim, minimum
+
+
+def add_floats(run: Run, sums: Values, copy: Panels | None) -> Values:
+    """The weights come from `copy` if there is one, and else from their own panels."""
+    b, tag, problem = run.b, run.tag, run.problem
+    rows = run.row_addresses()
+
+    def left(row: int, k: Dim) -> ir.Value:
+        if rows is None or problem.activations is None:
+            return b.to_f32(run.evaluator.element(*run.left(row, k), SCALAR))
+        return b.to_f32(problem.activations.buffer.load(rows(row, k)))
+
+    if not (problem.weights and problem.weights.layout.panel):
+        assert copy is not None
+        return multiply_add(b, sums, tag.tile_vectors, run.length, left, _from_copy(run, copy))
+    weights = problem.weights.buffer
+    address, ahead = run.panel_addresses(unrolling(len(sums)))
+
+    def packed(k: Dim, vector: int) -> ir.Value:
+        return b.to_f32(weights.load_vector(address(k) + vector * tag.lanes, tag.lanes))
+
+    right = _from_copy(run, copy) if copy else packed
+    return multiply_add(b, sums, tag.tile_vectors, run.length, left, right, ahead)
+
+
+def add_pairs(run: Run, sums: Values) -> Values:
+    """Two bf16 steps of k at once."""
+    b, width = run.b, run.tag.lanes
+    pairs = type_of(ir.BF16Type.get(), 2 * width)
+
+    def prepare(words: ir.Value) -> ir.Value:
+        return ir.Operation.create("llvm.bitcast", [pairs], [b.splat(words, width)]).result
+
+    def add(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
+        return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, x, y)
+
+    left, (right, ahead) = _left_words(run), _right_words(run, len(sums))
+    assert left is not None
+    return sum_steps(
+        b,
+        sums,
+        run.tag.tile_vectors,
+        run.length,
+        lambda row, k: prepare(left(row, k)),
+        lambda k, vector: prepare(right(k, vector)),
+        add,
+        ahead,
+    )
+
+
+def add_integers(run: Run, sums: Values) -> Values:
+    """Four 8-bit steps of k at once, exactly. The weights are signed."""
+    b, vectors, dots = run.b, run.tag.tile_vectors, Dots(run.b, run.tag)
+    # Where the instruction wants the other sign, a . w is (a ^ 0x80) . w - 0x80 . w.
+    flips = not dots.takes(run.problem.left_is_signed, True)
+    signed = run.problem.left_is_signed != flips
+    words, ahead = _right_words(run, len(sums))
+
+    def right(k: Dim, vector: int) -> Bytes:
+        return dots.prepare(words(k, vector), True)
+
+    def prepare(word: ir.Value) -> Bytes:
+        vector = b.splat(word, run.tag.lanes)
+        return dots.prepare(b.apply("arith.xori", vector, SIGN_BITS) if flips else vector, signed)
+
+    fast, whole = _left_words(run), run.length
+    if fast is None:
+        whole = 0
+    else:
+        if run.problem.is_ragged:
+            whole = b.let(whole - (run.step(whole)[-1] // run.problem.steps[-1]))
+        sums = sum_steps(
+            b, sums, vectors, whole, lambda row, k: prepare(fast(row, k)), right, dots.add, ahead
+        )
+    sums = sum_steps(
+        b,
+        sums,
+        vectors,
+        run.length - whole,
+        lambda row, k: prepare(_gathered_word(run, row, whole + k)),
+        lambda k, vector: right(whole + k, vector),
+        dots.add,
+        unrolled=1,
+    )
+    if not flips:
+        return sums
+    zero = b.constant(0, b.i32, run.tag.lanes)
+    offset = prepare(zero)
+    excess = sum_steps(b, [zero] * vectors, vectors, run.length, lambda *_: offset, right, dots.add)
+    return [b.apply("arith.subi", total, excess[n % vectors]) for n, total in enumerate(sums)]
+
+
+def _from_copy(run: Run, copy: Panels) -> Callable[[Dim, int], ir.Value]:
+    return lambda k, vector: copy.load(run.tile.local_panel, run.done + k, vector)
+
+
+def _left_words(run: Run) -> Callable[[int, Dim], ir.Value] | None:
+    """None unless the elements of a step are neighbours."""
+    activations, rows = run.problem.activations, run.row_addresses()
+    places = [run.evaluator.locate(*run.left(0, 0, within)) for within in (0, 1)]
+    first, second = (place[1] if place else 0 for place in places)
+    if activations is None or rows is None or second - first != 1:
+        return None
+    return lambda row, k: activations.buffer.load_as(run.b.i32, rows(row, k))
+
+
+def _right_words(
+    run: Run, tile_size: int
+) -> tuple[Callable[[Dim, int], ir.Value], Callable[[Dim], None]]:
+    assert run.problem.weights is not None
+    buffer, kind = run.problem.weights.buffer, type_of(run.b.i32, run.tag.lanes)
+    address, ahead = run.panel_addresses(unrolling(tile_size))
+    size = run.tag.lanes * run.problem.unit
+    return lambda k, vector: buffer.load_as(kind, address(k) + vector * size), ahead
+
+
+def _gathered_word(run: Run, row: int, k: Dim) -> ir.Value:
+    """Past the end of k it repeats the last element, which meets a zero weight."""
+    b, problem = run.b, run.problem
+    room = problem.depth[-1] - 1 - run.step(k)[-1] * problem.unit
+
+    def byte(within: int) -> ir.Value:
+        element = run.evaluator.element(*run.left(row, k, minimum(within, room)), SCALAR)
+        return b.apply("arith.shli", b.convert("arith.extui", element, b.i32), 8 * within)
+
+    return reduce(lambda x, y: b.apply("arith.ori", x, y), map(byte, range(problem.unit)))
