@@ -1,6 +1,7 @@
 """Takes a checkpoint's graph through the compiler."""
 
 from iree.compiler import ir
+from onnx_ir import DataType
 
 from kpad.api import Progress, silent
 from kpad.fusions import optimize
@@ -18,13 +19,15 @@ from kpad.targets import find_target
 def compile_checkpoint(
     config: Config, tensors: Tensors, precision: str, progress: Progress
 ) -> Program:
-    lowered = lower_checkpoint(config, tensors, progress)
+    lowered = lower_checkpoint(config, tensors, precision, progress)
     return compile_lowered(lowered, find_target("cpu"), progress=progress)
 
 
-def lower_checkpoint(config: Config, tensors: Tensors, progress: Progress = silent) -> Lowered:
+def lower_checkpoint(
+    config: Config, tensors: Tensors, precision: str = "f32", progress: Progress = silent
+) -> Lowered:
     progress("building the graph")
-    model = build_graph(config, tensors)
+    model = build_graph(config, tensors, DataType.FLOAT if precision == "f32" else DataType.FLOAT16)
     optimize(model)
     progress("lowering to MLIR")
     lowered = lower(model, new_context())

@@ -1,5 +1,6 @@
 """Feeds one sequence of tokens to the compiled graph, and owns its KV cache."""
 
+import contextlib
 import mmap
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -16,6 +17,7 @@ from kpad.weights import Array
 # A call's temporaries grow with its tokens, so a long prompt goes in pieces of about this size.
 _CHUNK_BYTES = 48 << 20
 _CHUNK_TOKENS = range(128, 513)
+_HUGE_PAGE = 2 << 20
 
 
 class Decoder:
@@ -79,9 +81,15 @@ class Decoder:
         self._sequence = self._allocate((capacity,), np.int64)
 
     def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Bound:
-        """Aligned zeros, which take memory only once they are written."""
+        """Aligned zeros, whose pages take memory only once they are written."""
+        size = prod(shape) * np.dtype(dtype).itemsize
+        is_large = size >= _HUGE_PAGE // 2
         try:
-            pages = mmap.mmap(-1, prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+            # Linux aligns a mapping of whole huge pages.
+            pages = mmap.mmap(-1, size + is_large * (-size % _HUGE_PAGE), access=mmap.ACCESS_COPY)
         except OSError as failure:
             raise Error(f"there is no memory for the KV cache: {failure.strerror}") from None
+        if is_large:
+            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+                pages.madvise(mmap.MADV_HUGEPAGE)
         return self._session.bind(np.ndarray(shape, dtype, pages))

@@ -28,7 +28,7 @@ _OPSET = 24  # the first with TensorScatter
 _F32, _I64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 
-def build_graph(config: Config, tensors: Tensors, cache_type: ir.DataType = _F32) -> ir.Model:
+def build_graph(config: Config, tensors: Tensors, cache_type: ir.DataType) -> ir.Model:
     return ir.Model(_Transformer(config, tensors, cache_type).graph, ir_version=11)
 
 

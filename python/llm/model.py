@@ -27,7 +27,7 @@ from kpad.weights import Array
 
 Prompt: TypeAlias = str | Messages | Sequence[int] | Array
 
-_FIRST_ROOM = 4096  # tokens of reply that a new cache has room for; it doubles when full
+_FIRST_ROOM = 1024  # tokens of reply that a new cache has room for; it doubles when full
 
 
 def load(
