@@ -12,19 +12,19 @@ from kpad.llm.config import Config
 from kpad.llm.graph import build_graph
 from kpad.lowering import Lowered, lower
 from kpad.pipelines.compiler import compile_lowered
-from kpad.program import Program
+from kpad.program import Precision, Program
 from kpad.targets import find_target
 
 
 def compile_checkpoint(
-    config: Config, tensors: Tensors, precision: str, progress: Progress
+    config: Config, tensors: Tensors, precision: Precision, progress: Progress
 ) -> Program:
     lowered = lower_checkpoint(config, tensors, precision, progress)
-    return compile_lowered(lowered, find_target("cpu"), progress=progress)
+    return compile_lowered(lowered, find_target("cpu"), progress=progress, precision=precision)
 
 
 def lower_checkpoint(
-    config: Config, tensors: Tensors, precision: str = "f32", progress: Progress = silent
+    config: Config, tensors: Tensors, precision: Precision = "f32", progress: Progress = silent
 ) -> Lowered:
     progress("building the graph")
     model = build_graph(config, tensors, DataType.FLOAT if precision == "f32" else DataType.FLOAT16)

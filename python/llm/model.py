@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from kpad.llm.generation import Generation
 from kpad.llm.sampling import Sampler
 from kpad.llm.settings import Settings
 from kpad.llm.text import Tokenizer
-from kpad.program import Program
+from kpad.program import Precision, Program
 from kpad.runtime.arrays import dtype_named
 from kpad.runtime.cache import cached, stamp
 from kpad.runtime.devices import get_device, thread_count
@@ -34,7 +34,7 @@ def load(
     model: str | os.PathLike[str],
     threads: int | None = None,
     *,
-    precision: str = "f32",
+    precision: Precision = "f32",
     progress: Progress = silent,
 ) -> "LanguageModel":
     """Compiles a checkpoint for this CPU, or finds the result in the cache.
@@ -43,6 +43,8 @@ def load(
     """
     if not isinstance(model, str | os.PathLike):
         raise Error(f"kpad.llm.load takes a folder or a hub id, not {type(model).__name__}")
+    if precision not in (known := get_args(Precision)):
+        raise Error(f"precision is {precision!r}; it must be one of {', '.join(known)}")
     return LanguageModel(Checkpoint(model), thread_count(threads), precision, progress)
 
 
@@ -50,7 +52,7 @@ class LanguageModel:
     """Each reply has a KV cache of its own, so several may be under way at once."""
 
     def __init__(
-        self, checkpoint: Checkpoint, threads: int, precision: str, progress: Progress
+        self, checkpoint: Checkpoint, threads: int, precision: Precision, progress: Progress
     ) -> None:
         self._name = checkpoint.name
         config_file = checkpoint.file("config.json")
