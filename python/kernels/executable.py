@@ -42,7 +42,7 @@ def create_executable(
         with ir.InsertionPoint(count := export.regions[0].blocks.append(ir.IndexType.get())):
             stream.ReturnOp([count.arguments[0], index_constant(1), index_constant(1)])
         with ir.InsertionPoint(builtin.ModuleOp().body):
-            team.add_functions(tag.lanes, "kpad_share")
+            team.add_function(tag.lanes, "kpad_share")
             i64 = ir.IntegerType.get_signless(64)
             kind = ([team.pointer_type(), i64, i64], [])
             body = func.FuncOp(f"{name}_body", kind, visibility="private")

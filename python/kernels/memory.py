@@ -8,7 +8,7 @@ from iree.compiler.dialects import arith, llvm
 from kpad.ir.ops import element_bytes
 from kpad.kernels.builder import SCALAR, Builder, Lanes
 from kpad.kernels.values import type_of, width_of
-from kpad.symbolic import Dim, stride_along, substitute
+from kpad.symbolic import Dim, stride_along, substitute, terms_of
 
 CACHE_LINE = 64
 _DYNAMIC_INDEX = -(1 << 31)
@@ -96,9 +96,18 @@ class Buffer:
     def _pointer(self, address: Dim, lanes: Lanes) -> ir.Value:
         """To the first lane if the lanes are neighbours, and else to each."""
         b, varying = self.b, self.b.varying(address)
+        constant = sum(factor for atoms, factor in terms_of(address) if not atoms)
+        if not varying and 0 < abs(constant) < 1 << 28:  # a displacement, in one op
+            start = self._pointer(address - constant, SCALAR)
+            return llvm.getelementptr(start.type, start, [], [constant], self._stored, None)
         stride = stride_along(address, lanes.name) if varying == {lanes.name} else None
         if not isinstance(stride, int) or abs(stride) * lanes.width >= 1 << 31:
-            return self._offset(self.base, b.convert("arith.index_cast", b.index(address), b.i64))
+            return b.remember(
+                (self.base, self._stored, address),
+                lambda: self._offset(
+                    self.base, b.convert("arith.index_cast", b.index(address), b.i64)
+                ),
+            )
         first = self._pointer(substitute(address, {lanes.name: 0}), SCALAR)
         return first if stride == 1 else self._offset(first, b.steps(lanes.width, stride, b.i32))
 

@@ -4,11 +4,14 @@ A kernel's entry gathers its arguments into an array, and its body is a function
 a part and the number of parts, which any thread can call.
 """
 
+from collections.abc import Callable
+from functools import cache
 from importlib.resources import files
 from string import Template
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
+from iree.compiler.passmanager import PassManager
 
 from kpad.ir.ops import body_of, find_ops, ops_of
 from kpad.kernels.machine import MACHINES
@@ -16,21 +19,22 @@ from kpad.kernels.machine import MACHINES
 THREADS, TEAM = "kpad.threads", "kpad.team"
 
 
-def add_functions(lanes: int, *names: str) -> None:
-    """Copies team.mlir's helpers, and those of its two public functions that are named."""
-    text = Template(_read("team.mlir")).substitute(vars(MACHINES[lanes]))
-    for function in _copy(text, {"kpad_share", "kpad_serve"}.difference(names)):
+def add_function(lanes: int, name: str) -> None:
+    """Copies `kpad_share` or `kpad_serve` from team.mlir."""
+    for function in _copy(_team_functions(lanes), lambda other: other in (name, "kpad_call")):
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
 
 
 def add_host_side(module: ir.Operation, lanes: int, can_join: bool) -> None:
     with ir.InsertionPoint.at_block_begin(body_of(module)):
-        copies = _copy(_read("host.mlir"), set() if can_join else _JOINING)
+        copies = _copy(
+            _read("host.mlir"), lambda name: can_join or name not in ("kpad_team", "kpad.join")
+        )
     if can_join:
         inner = find_ops(copies[-2], "builtin.module")[0]
         ops_of(body_of(inner))[0].erase()  # the declaration
         with ir.InsertionPoint.at_block_begin(body_of(inner)):
-            add_functions(lanes, "kpad_serve")
+            add_function(lanes, "kpad_serve")
 
 
 def load_global(name: str, kind: ir.Type) -> ir.Value:
@@ -47,17 +51,22 @@ def as_i64(index: ir.Value) -> ir.Value:
     return arith.index_cast(ir.IntegerType.get_signless(64), index)
 
 
-_JOINING = {"kpad_team", "kpad.join"}
+@cache
+def _team_functions(lanes: int) -> str:
+    """With the helpers inlined: IREE takes two calls of one function for recursion."""
+    source = ir.Module.parse(Template(_read("team.mlir")).substitute(vars(MACHINES[lanes])))
+    PassManager.parse("builtin.module(inline)").run(source.operation)
+    return str(source)
 
 
 def _read(name: str) -> str:
     return (files("kpad.kernels") / name).read_text(encoding="utf-8")
 
 
-def _copy(text: str, without: set[str]) -> list[ir.Operation]:
+def _copy(text: str, is_wanted: Callable[[str], bool]) -> list[ir.Operation]:
     source = ir.Module.parse(text)
     return [
         op.clone(ip=ir.InsertionPoint.current).operation
         for op in ops_of(source.body)
-        if "sym_name" not in op.attributes or op.attributes["sym_name"].value not in without
+        if "sym_name" not in op.attributes or is_wanted(op.attributes["sym_name"].value)
     ]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from io import BytesIO
 from pathlib import Path
 
 import onnx
@@ -16,19 +15,16 @@ from kpad.ir.constants import weight_key
 from kpad.ir.context import new_context
 from kpad.ir.locations import from_mlir_error
 from kpad.ir.ops import find_ops
-from kpad.ir.tools import run_iree_compile
 from kpad.lowering import Lowered, lower, read_mlir
 from kpad.passes.base import Compilation, Padding
 from kpad.passes.notes import record_fusions
+from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.named import encoding_passes, generation_passes
 from kpad.program import Precision, Program, Signature
 from kpad.targets import Target, find_target
 
 Progress = Callable[[str], None]
 Shapes = Mapping[str, Sequence[int]]
-
-# Evaluating constants would start a second compiler, for what kpad has folded already.
-_FLAGS = ("--iree-opt-const-eval=false",)
 
 
 def _silent(message: str) -> None:
@@ -111,14 +107,13 @@ def _generate(
     for step in generation_passes():
         step.run(module, compilation)
     progress("compiling with IREE")
-    module.write_bytecode(bytecode := BytesIO())
     return Program(
         signature,
         target.name,
         target.driver,
         target.architecture,
         target.cpu_features,
-        run_iree_compile(bytecode.getvalue(), [*target.flags, *_FLAGS]),
+        compile_to_bytecode(module, target),
         resolved_ir,
         compilation.weights.only([key for key in used if key and key in compilation.weights]),
         tuple(compilation.dispatches),

@@ -1,0 +1,75 @@
+"""Runs IREE's compiler on a module that has kpad's kernels in it."""
+
+from io import BytesIO
+
+from iree.compiler import ir
+
+from kpad.ir.ops import body_of, find_ops, ops_of
+from kpad.ir.tools import run_iree_compile
+from kpad.targets import Target
+
+# Evaluating constants would start a second compiler, for what kpad has folded already.
+_FLAGS = ("--iree-opt-const-eval=false",)
+_PHASE = "executable-configurations"
+_OWNER = "kpad.owner"
+
+
+def compile_to_bytecode(module: ir.Operation, target: Target) -> bytes:
+    """IREE's bytecode. `module` loses its kernels' bodies.
+
+    IREE's hundreds of host passes would each walk those bodies, which takes most of their time.
+    So the bodies are left out until only code generation remains.
+    """
+    flags = [*target.flags, *_FLAGS]
+    held = _take_bodies(module)
+    if not held:
+        return run_iree_compile(_bytecode(module), flags)
+    planned = ir.Module.parse(
+        run_iree_compile(
+            _bytecode(module), [*flags, f"--compile-to={_PHASE}", "--emit-mlir-bytecode"]
+        )
+    )
+    for inner in find_ops(planned.operation, "builtin.module")[1:]:
+        stand_ins = [op for op in ops_of(body_of(inner)) if _OWNER in op.attributes]
+        for function in (
+            ops_of(held[stand_ins[0].attributes[_OWNER].value].body) if stand_ins else []
+        ):
+            function.move_before(stand_ins[0])
+        for stand_in in stand_ins:
+            stand_in.erase()
+    return run_iree_compile(_bytecode(planned.operation), [*flags, f"--compile-from={_PHASE}"])
+
+
+def _take_bodies(module: ir.Operation) -> dict[str, ir.Module]:
+    """Leaves declarations, marked so that IREE does not take two kernels for the same."""
+    held: dict[str, ir.Module] = {}
+    for executable in ops_of(body_of(module)):
+        functions = (
+            find_ops(executable, "llvm.func", "func.func")
+            if executable.name == "stream.executable"
+            else []
+        )
+        if not any(function.name == "llvm.func" for function in functions):
+            continue
+        owner = executable.attributes["sym_name"]
+        shelf = ir.Module.create()
+        for function in (op for op in functions if "sym_visibility" in op.attributes):
+            if function.name == "llvm.func":
+                kept = {
+                    name: function.attributes[name]
+                    for name in ("sym_name", "sym_visibility", "function_type")
+                }
+                ir.Operation.create(
+                    function.name,
+                    attributes={**kept, _OWNER: owner},
+                    regions=1,
+                    ip=ir.InsertionPoint(function),
+                )
+            shelf.body.append(function)
+        held[owner.value] = shelf
+    return held
+
+
+def _bytecode(module: ir.Operation) -> bytes:
+    module.write_bytecode(stream := BytesIO())
+    return stream.getvalue()
