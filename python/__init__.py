@@ -7,18 +7,21 @@ from kpad.errors import Error
 
 if TYPE_CHECKING:
     from kpad.api import compile, load
+    from kpad.autodiff import grad
     from kpad.runtime.model import Model
 
-__all__ = ["Error", "Model", "compile", "load"]
+__all__ = ["Error", "Model", "compile", "grad", "load"]
 
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that a compiler stage does not load the runtime.
+    if name == "grad":
+        return importlib.import_module("kpad.autodiff").grad
     if name in __all__:
         from kpad import api
 
         return getattr(api, name)
-    if name in ("backend", "llm", "pipelines"):
+    if name in ("backend", "llm", "operators", "pipelines"):
         return importlib.import_module(f"kpad.{name}")
     raise AttributeError(f"module 'kpad' has no attribute {name!r}")
 

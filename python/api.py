@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from kpad.errors import Error
+from kpad.plugins import OPERATOR_TOKENS
 from kpad.program import Precision, Program
 from kpad.runtime.artifact import Artifact, is_artifact
 from kpad.runtime.cache import cached, stamp
@@ -19,12 +20,15 @@ from kpad.targets import find_target
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
 __all__ = ["Model", "compile", "load"]
 
 Padding: TypeAlias = Literal["auto", "always", "never"]
 Progress: TypeAlias = Callable[[str], None]
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
+Batch: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]  # inputs by name, or an .npz of them
+Calibration: TypeAlias = Batch | Iterable[Batch]
 
 
 def silent(message: str) -> None:
@@ -32,22 +36,37 @@ def silent(message: str) -> None:
 
 
 def compile(
-    model: str | os.PathLike[str] | onnx.ModelProto,
+    model: str | os.PathLike[str] | onnx.ModelProto | torch.nn.Module,
     target: str = "cpu",
     threads: int | None = None,
     *,
     shapes: Shapes | None = None,
     padding: Padding = "auto",
     precision: Precision = "f32",
+    calibration: Calibration | None = None,
+    example_inputs: Any = None,
+    dynamic_shapes: Any = None,
 ) -> Model:
-    """Compiles an ONNX model or a linalg .mlir file, or finds the result in the cache.
+    """Compiles a model, or finds the result in the cache.
 
     `shapes` fixes the shapes of the inputs that it names; other dims stay dynamic.
     A `precision` other than f32 rounds the operands of matmuls and convolutions.
+    With int8, `calibration` gives inputs from which the activations' scales are fixed.
+    A PyTorch module is traced with `example_inputs` and `dynamic_shapes`, as by `torch.export`.
     `threads` defaults to every core that the process may use.
     """
     threads = thread_count(threads)
+    if example_inputs is not None or hasattr(model, "named_parameters"):
+        from kpad.converters.pytorch import export_module
+
+        model = export_module(model, example_inputs, dynamic_shapes)
     source = Path(model) if isinstance(model, str | os.PathLike) else model
+    if calibration is not None:
+        from kpad.calibration import calibrate
+
+        _identity(source)  # refuses what is not a model
+        source = calibrate(source, calibration, precision, _checked_shapes(shapes or {})).model
+        precision = "f32"  # of all that the calibration has left
     artifact = compile_artifact(
         source, target=target, shapes=shapes, padding=padding, precision=precision
     )
@@ -91,10 +110,12 @@ def compile_artifact(
 
     def data_files() -> list[Path]:
         progress("loading the compiler")
-        return _external_files(source)
+        from kpad.frontend import external_files
+
+        return external_files(source)
 
     options = [target, find_target(target).fingerprint, sorted(fixed.items()), padding, precision]
-    return cached([_identity(source), options], build, data_files)
+    return cached([_identity(source), options, OPERATOR_TOKENS], build, data_files)
 
 
 def load_artifact(path: Path, progress: Progress = silent) -> Artifact:
@@ -138,33 +159,3 @@ def _checked_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
     except (TypeError, AttributeError):
         pass
     raise Error(f"shapes is {shapes!r}; it must map input names to sizes, as {{'x': (1, 128)}}")
-
-
-def _external_files(source: Path | onnx.ModelProto) -> list[Path]:
-    """The files that hold a model's weights, which must be watched as the model is."""
-
-    from kpad.frontend.reader import _parse
-
-    def tensors(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-        for attribute in (attribute for node in nodes for attribute in node.attribute):
-            if attribute.type == attribute.TENSOR:
-                yield attribute.t
-            elif attribute.type == attribute.GRAPH:
-                yield from (*attribute.g.initializer, *tensors(attribute.g.node))
-
-    folder = Path()
-    if isinstance(source, Path):
-        if source.suffix.lower() == ".mlir":
-            return []
-        try:
-            folder, source = source.parent, _parse(source)
-        except (Error, OSError):
-            return []  # the compiler will say what is wrong
-    nodes = [*source.graph.node, *(node for function in source.functions for node in function.node)]
-    files = {
-        folder / entry.value
-        for tensor in (*source.graph.initializer, *tensors(nodes))
-        for entry in tensor.external_data
-        if entry.key == "location" and isinstance(entry.value, str)
-    }
-    return sorted(filter(os.path.isfile, files))

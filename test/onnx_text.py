@@ -14,7 +14,9 @@ from support import assert_close, run_onnxruntime
 import kpad
 
 DYNAMIC_SIZES = {"N": 3, "S": 5}
-_LITERAL = re.compile(r"\[\[\[.*?\]\]\]|\[\[.*?\]\]|(?<!\w)\[.*?\]|(?<![\w.\[,])-?(?:\d[\w.+-]*|inf\b)")
+_LITERAL = re.compile(
+    r"\[\[\[.*?\]\]\]|\[\[.*?\]\]|(?<!\w)\[.*?\]|(?<![\w.\[,])-?(?:\d[\w.+-]*|inf\b)"
+)
 
 
 def parse(text, opset=20, **constants):

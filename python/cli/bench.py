@@ -26,7 +26,7 @@ def main(arguments: Namespace) -> None:
     peers = choose_peers(arguments.peers, usual)
 
     with progress_on_stderr() as progress:
-        artifact = open_model(arguments.model, arguments.padding, progress)
+        artifact = open_model(arguments, progress)
         feeds = seeded_inputs(artifact, by_name("--shape", arguments.shape))
         # A fault shows here under the model's own name, and before any peer is prepared.
         start_model(artifact, threads, str(arguments.model)).run(None, feeds)

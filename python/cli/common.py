@@ -2,12 +2,14 @@
 
 import os
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from kpad.api import Padding, Progress, compile_artifact, load_artifact
+from kpad.api import Progress, Shapes, compile_artifact, load_artifact
+from kpad.bench.tables import printable
 from kpad.errors import Error
 from kpad.runtime.artifact import Artifact, is_artifact
 from kpad.runtime.files import check_writable
@@ -36,12 +38,36 @@ def progress_on_stderr() -> Iterator[Progress]:
         yield lambda step: display.update(task, description=step)
 
 
-def open_model(path: Path, padding: Padding, progress: Progress) -> Artifact:
+def compile_model(
+    arguments: Namespace, progress: Progress, target: str = "cpu", shapes: Shapes | None = None
+) -> Artifact:
+    """With the options that `compile`, `run` and `bench` share."""
+    source, precision = arguments.model, arguments.precision
+    if arguments.calibrate:
+        from kpad.calibration import calibrate
+
+        calibrated = calibrate(source, arguments.calibrate, precision, shapes, progress)
+        source, precision = calibrated.model, "f32"
+        for name, error in calibrated.errors.items():
+            print(f"{printable(name)}: at int8, off by up to {error:.1e} of its largest value")
+    return compile_artifact(
+        source,
+        target=target,
+        shapes=shapes,
+        padding=arguments.padding,
+        precision=precision,
+        progress=progress,
+    )
+
+
+def open_model(arguments: Namespace, progress: Progress) -> Artifact:
     """An artifact as it is, or a model compiled for this machine with its dims dynamic."""
+    path = arguments.model
     if not is_artifact(path):
-        return compile_artifact(path, padding=padding, progress=progress)
-    if padding != "auto":
-        raise Error(f"{path}: it is compiled already, so --padding cannot change it")
+        return compile_model(arguments, progress)
+    for option, default in (("padding", "auto"), ("precision", "f32"), ("calibrate", [])):
+        if getattr(arguments, option) != default:
+            raise Error(f"{path}: it is compiled already, so --{option} cannot change it")
     return load_artifact(path, progress)
 
 

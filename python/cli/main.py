@@ -9,11 +9,14 @@ from pathlib import Path
 
 from kpad.cli import generate
 from kpad.errors import Error
+from kpad.plugins import load_plugin
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
+        for path in getattr(arguments, "plugin", ()):
+            load_plugin(path)
         # Each command imports only what it needs: `run` on an artifact loads no compiler.
         importlib.import_module(f"kpad.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
@@ -55,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
             subparser.add_argument("model", type=Path, metavar="MODEL", help=model)
         return subparser
 
-    source = "an ONNX model (binary or text), or linalg on tensors in a .mlir file"
+    source = "an ONNX model, a .tflite file, a SavedModel folder or a .mlir file"
     compile_ = command("compile", "compile a model into a .kpad artifact", source)
     run = command("run", "run a model once", f"a .kpad artifact, {source}")
     bench = command("bench", "check and time a model against other engines", source)
@@ -76,7 +79,8 @@ def _parser() -> argparse.ArgumentParser:
             "--target",
             default="cpu",
             help="cpu (this machine; the default), cuda, rocm, vulkan, "
-            "x86_64+avx2, x86_64+avx512 or aarch64+neon",
+            "x86_64+avx2, x86_64+avx512, x86_64+avx512vnni, x86_64+avx512bf16, "
+            "aarch64+neon or aarch64+dotprod",
         )
     explain.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     explain.add_argument("--html", type=Path, metavar="FILE", help="write it as one web page")
@@ -111,6 +115,30 @@ def _parser() -> argparse.ArgumentParser:
             choices=["auto", "always", "never"],
             default="auto",
             help="when to pad matmul operands (default: auto, where it pays)",
+        )
+        subparser.add_argument(
+            "--plugin",
+            type=Path,
+            action="append",
+            default=[],
+            metavar="FILE.py",
+            help="run a Python file that registers custom operators",
+        )
+    for subparser in (compile_, run, bench):
+        subparser.add_argument(
+            "--precision",
+            choices=["f32", "bf16", "f16", "int8", "int4"],
+            default="f32",
+            help="of the operands of matmuls and convolutions; all but the default f32 are lossy",
+        )
+        subparser.add_argument(
+            "--calibrate",
+            type=Path,
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="FILE.npz",
+            help="with int8: sample inputs by name, from which the activations' scales are fixed",
         )
     for subparser in (run, bench, demo):
         subparser.add_argument(

@@ -23,7 +23,7 @@ from kpad.weights import Array
 def main(arguments: Namespace) -> None:
     check_output(arguments.output, arguments.model)
     with progress_on_stderr() as progress:
-        artifact = open_model(arguments.model, arguments.padding, progress)
+        artifact = open_model(arguments, progress)
         model = start_model(artifact, arguments.threads, str(arguments.model))
         given = by_name("--input", (_read_input(text, model.inputs) for text in arguments.input))
         feeds = seeded_inputs(artifact, by_name("--shape", arguments.shape), given)

@@ -25,12 +25,17 @@ def export_module(module: Any, example_inputs: Any, dynamic_shapes: Any = None) 
         raise Error(f"example_inputs is for a torch.nn.Module, not {type(module).__name__}")
     if example_inputs is None:
         raise Error("a PyTorch module needs example_inputs, a tuple of tensors to trace it with")
-    examples = tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+    examples = (
+        tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
+    )
     try:
         with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
             program = torch.export.export(module, examples, dynamic_shapes=dynamic_shapes)
             signature = program.run_decompositions({}).graph_signature
-            changed = [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]
+            changed = [
+                *signature.buffers_to_mutate.values(),
+                *signature.user_inputs_to_mutate.values(),
+            ]
             if not changed:
                 exported = torch.onnx.export(program, dynamic_shapes=dynamic_shapes, dynamo=True)
                 proto: onnx.ModelProto = exported.model_proto

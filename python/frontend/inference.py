@@ -24,7 +24,7 @@ from kpad.frontend.folding import fold
 from kpad.frontend.functions import body_of, schema_of, type_proto
 from kpad.frontend.graphs import first_line, subgraphs
 from kpad.frontend.inputs import MAX_ELEMENTS, MAX_RANK
-from kpad.frontend.shapes import RULES
+from kpad.frontend.shapes import RESULT_TYPES, RULES
 from kpad.frontend.storage import constant_node_tensor
 from kpad.program import input_dim_name
 from kpad.symbolic import Dim, symbol, symbols_of
@@ -140,8 +140,8 @@ class Inference:
             return unknown
         if any(fact is not None and fact.dtype is None for fact in op.facts):
             return unknown
-        if schema is None:  # a vendor's op, whose result has the type of its first input
-            return self._by_rule(op, [op.fact(0).dtype]) or unknown
+        if schema is None:
+            return self._by_rule(op, RESULT_TYPES.get(op.kind) or [op.fact(0).dtype]) or unknown
         types = self._ask_onnx(op, schema)
         dtypes = [
             onnx_ir.DataType(found.elem_type) if found and found.elem_type else None
@@ -160,6 +160,8 @@ class Inference:
         except Unsupported as refusal:
             set_refusal(op.node, refusal)
             return None
+        if len(shapes) != len(op.node.outputs):
+            raise op.error(f"it must have {len(shapes)} outputs")
         return [Fact(*pair) for pair in zip(dtypes, shapes, strict=True)]
 
     def _checked(self, op: Op, shape: Any) -> tuple[Dim, ...]:

@@ -10,6 +10,7 @@ import onnx_ir
 from google.protobuf import json_format, message, text_format
 from onnx_ir.passes.common import InlinePass
 
+from kpad.converters.tensorflow import convert_tensorflow, is_tensorflow
 from kpad.errors import Error
 from kpad.frontend.constants import add_initializer
 from kpad.frontend.graphs import Names, first_line, node_error, replace_outputs, subgraphs
@@ -39,6 +40,8 @@ def read_model(source: Path | onnx.ModelProto) -> onnx_ir.Model:
         return _convert(source, None)
     path = Path(source)
     try:
+        if is_tensorflow(path):
+            return _convert(convert_tensorflow(path), None)
         return _convert(_parse(path), path)
     except OSError as error:
         raise Error(f"{path}: {error.strerror}") from error
@@ -50,6 +53,8 @@ def external_files(source: Path | onnx.ModelProto) -> list[Path]:
     """The files that exist and hold a model's weights. `read_model` reports what is wrong."""
     if not isinstance(source, Path):
         return []  # it has no folder, so its data must be inside it
+    if is_tensorflow(source):
+        return sorted(filter(os.path.isfile, source.rglob("*")))
     try:
         proto = _parse(source)
     except (Error, OSError):

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
+from onnx_ir import DataType
+
 from kpad.frontend import geometry
 from kpad.frontend.facts import Op, Shape, Unsupported
 from kpad.symbolic import Dim, ceildiv, floordiv, is_nonnegative, maximum, product, total
 
 Rule = Callable[[Op], Sequence[Sequence[Dim]]]
 RULES: dict[str, Rule] = {}
+# For ops that ONNX does not know. By default the one result has the type of the first input.
+RESULT_TYPES: dict[str, list[DataType | None]] = {}
 
 
 def _rule(kinds: str) -> Callable[[Rule], Rule]:

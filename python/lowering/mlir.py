@@ -1,9 +1,10 @@
-"""Reads a .mlir file of linalg on tensors."""
+"""Reads a .mlir file of linalg on tensors, StableHLO or TOSA."""
 
 from pathlib import Path
 
 from iree.compiler import ir
 
+from kpad.converters.dialects import as_linalg
 from kpad.errors import Error
 from kpad.ir.locations import error_at
 from kpad.ir.ops import body_of
@@ -25,7 +26,8 @@ _DTYPES = {
 
 
 def read_mlir(path: Path, context: ir.Context) -> Lowered:
-    return lower_mlir(parse_module(_read_text(path), str(path), context), str(path))
+    module = parse_module(_read_text(path), str(path), context)
+    return lower_mlir(as_linalg(module), str(path))
 
 
 def lower_mlir(module: ir.Module | ir.Operation, name: str) -> Lowered:

@@ -4,6 +4,7 @@
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -58,12 +59,7 @@ class Buffer:
 class Variable:
     def __init__(self, initial: Index) -> None:
         initial = initial if isinstance(initial, Scalar) else _index(initial)
-        owner = ir.InsertionPoint.current.block.owner.operation
-        while owner.name != "func.func":
-            owner = owner.parent
-        with ir.InsertionPoint.at_block_begin(owner.regions[0].blocks[0]):
-            kind = ir.MemRefType.get([1], element_type(_in_memory(initial.dtype)))
-            self._cell = Buffer(memref.alloca(kind, [], []), initial.dtype, (_index(1),))
+        self._cell = local_buffer(initial.dtype, 1)
         self.set(initial)
 
     def get(self) -> Scalar:
@@ -99,6 +95,20 @@ def when(condition: Scalar) -> Iterator[None]:
     with ir.InsertionPoint(scf.IfOp(condition.value).then_block):
         yield
         scf.YieldOp([])
+
+
+def enclosing_function() -> ir.Operation:
+    owner = ir.InsertionPoint.current.block.owner.operation
+    while owner.name != "func.func":
+        owner = owner.parent
+    return owner
+
+
+def local_buffer(dtype: DataType, size: int) -> Buffer:
+    """On the stack, for as long as the kernel runs."""
+    with ir.InsertionPoint.at_block_begin(enclosing_function().regions[0].blocks[0]):
+        kind = ir.MemRefType.get([size], element_type(_in_memory(dtype)))
+        return Buffer(memref.alloca(kind, [], []), dtype, (_index(size),))
 
 
 def instance() -> Scalar:
@@ -149,7 +159,7 @@ def _define(
     outputs: Sequence[Tensor | Blank],
 ) -> str:
     top, index = module.regions[0].blocks[0], ir.IndexType.get()
-    name = f"{body.__name__.strip('_')}_{len(top.operations)}"
+    name = f"{re.sub('[^a-zA-Z0-9]+', '_', body.__name__).strip('_')}_{len(top.operations)}"
     executable = stream.ExecutableOp(name, sym_visibility="private", ip=ir.InsertionPoint(top))
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         export = stream.ExecutableExportOp(name, name)
