@@ -20,7 +20,7 @@ class Serializable(Protocol):
         ...
 
     def with_layout(self, layout: Layout) -> "Encoding":
-        """A resolved clone. `layout` is the target's choice, which an encoding may widen."""
+        """A resolved clone. `layout` is the one chosen for the target."""
         ...
 
     def storage_size(self, shape: Sequence[Dim], element_bytes: int) -> Dim:
@@ -38,6 +38,15 @@ class Contraction(Protocol):
         ...
 
     def with_reduction_dims(self, dims: tuple[int, ...]) -> Self: ...
+
+
+@runtime_checkable
+class ChoosesLayout(Protocol):
+    """Optional: an encoding with a padding rule of its own."""
+
+    def choose_layout(self, offered: Layout, depth: int, element_bytes: int) -> Layout:
+        """`offered` with other zeros or another gap. `depth` is the size of the last k dim."""
+        ...
 
 
 class Encoding(Serializable, Contraction, Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from iree.compiler import ir
 
@@ -52,11 +53,12 @@ class Extent:
         assert encoding is not None
         return encoding
 
+    @cached_property
     def contractions(self) -> list[Reader]:
         return [(c, n) for op, n in self.readers if n < 2 and (c := as_contraction(op))]
 
     def note(self, text: str) -> None:
-        for contraction, number in self.contractions():
+        for contraction, number in self.contractions:
             set_note(contraction.op, number, text)
 
     def reencode(self, encoding: Encoding | None) -> None:

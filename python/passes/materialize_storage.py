@@ -24,7 +24,7 @@ from kpad.ir.ops import (
     terminator_of,
 )
 from kpad.ir.regions import enclosing_region, is_inside, region_ops
-from kpad.ir.shapes import Shapes
+from kpad.ir.shapes import Shapes, static_shape
 from kpad.passes.access import is_reduction
 from kpad.passes.encoded_values import is_encoded_view, retype
 
@@ -35,7 +35,8 @@ def read_visible(value: ir.Value, reader: ir.Operation, with_zeros: bool) -> ir.
     if layout.panel:
         message = "only kpad's kernels read panels; run --kpad-generate-kernels first"
         raise error_at(reader, message)
-    visible = encoded_type(value.type, None, layout.summed_shape(shape) if with_zeros else shape)
+    sizes = static_shape(layout.summed_shape(shape)) if with_zeros else shape
+    visible = encoded_type(value.type, None, sizes)
     if visible == storage_type(value.type):
         return value
     view = producer(value)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from iree.compiler import ir
 
+BLOCKED = "blocked: "  # starts the note of an operand whose producer cannot pad it
+
 _NOTES, _BLOCKER, _FUSIONS = "kpad.notes", "kpad.blocker", "kpad.fusions"
 
 

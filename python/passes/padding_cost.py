@@ -21,7 +21,7 @@ class Choice:
 
 
 def choose_padding(extent: Extent, target: Target, padding: Padding) -> Choice:
-    readers, k_dims = extent.contractions(), extent.encoding.reduction_dims
+    readers, k_dims = extent.contractions, extent.encoding.reduction_dims
     tensor = extent.values[0].type
     if padding == "never":
         return Choice(reason="padding is off")

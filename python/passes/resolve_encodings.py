@@ -2,11 +2,12 @@ from dataclasses import dataclass, replace
 
 from iree.compiler import ir
 
-from kpad.encodings import Encoding, Layout, ResolvedMatmulK
+from kpad.encodings import ChoosesLayout, Encoding, Layout, ResolvedMatmulK
 from kpad.ir.constants import constant_loader
 from kpad.ir.contraction import roles_of
 from kpad.ir.kernel_tag import tag_of
 from kpad.ir.locations import error_at
+from kpad.ir.ops import element_bytes
 from kpad.ir.regions import enclosing_region
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import loop_symbol
@@ -45,23 +46,29 @@ class ResolveEncodings(Pass):
         if panel := _panel(extent, weights):
             layout = replace(layout, gap=0, panel=panel[0], panel_dim=panel[1])
             reason = "the kernel loads its vectors from panels"
-        k_dims, tensor = layout.k_dims, extent.values[0].type
-        if not k_dims or tensor.is_dynamic_dim(k_dims[-1]):  # no encoding can pad these
-            encoding: Encoding = ResolvedMatmulK(layout)
-        else:
-            encoding = extent.encoding.with_layout(layout)
+        encoding = _with_layout(extent, layout)
         if encoding.layout != layout:
             reason = f"#{extent.encoding.name} chose the layout"
             _check_custom_layout(extent, encoding.layout, layout)
-        for contraction, number in extent.contractions():
+        for contraction, number in extent.contractions:
             earlier = notes_of(contraction.op)[number]  # why it has to be copied
             set_note(contraction.op, number, "; ".join(filter(None, [earlier, reason])))
         return encoding
 
 
+def _with_layout(extent: Extent, layout: Layout) -> Encoding:
+    encoding, tensor = extent.encoding, extent.values[0].type
+    if not layout.k_dims or tensor.is_dynamic_dim(layout.k_dims[-1]):  # nothing can pad these
+        return ResolvedMatmulK(layout)
+    if isinstance(encoding, ChoosesLayout):
+        depth, size = tensor.shape[layout.k_dims[-1]], element_bytes(tensor.element_type)
+        layout = encoding.choose_layout(layout, depth, size)
+    return encoding.with_layout(layout)
+
+
 def _panel(extent: Extent, weights: Weights) -> tuple[int, int] | None:
     """(width, dim) for a constant that a matmul kernel loads vectors from."""
-    readers = extent.contractions()
+    readers = extent.contractions
     if len(extent.values) != 1 or len(extent.readers) != 1 or not readers or not extent.sets:
         return None
     if not constant_loader(extent.sets[0].source, weights) or 0 in extent.values[0].type.shape:

@@ -28,8 +28,8 @@ def listing_html(text: str) -> str:
 def diff_lines(before: str, after: str) -> Iterator[str]:
     old, new = before.splitlines(), after.splitlines()
     # One new op renumbers every later value, and a new region indents its ops.
-    shapes = [[_VALUE.sub("%", line.strip()) for line in lines] for lines in (old, new)]
-    matcher = difflib.SequenceMatcher(None, *shapes, autojunk=len(old) > 2000)
+    a, b = ([_VALUE.sub("%", line.strip()) for line in lines] for lines in (old, new))
+    matcher = difflib.SequenceMatcher(None, a, b, autojunk=len(old) > 2000)
     for hunk in matcher.get_grouped_opcodes(_CONTEXT_LINES):
         (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = hunk[0], hunk[-1]
         yield f"@@ -{old_start + 1},{old_end - old_start} +{new_start + 1},{new_end - new_start} @@"

@@ -167,7 +167,7 @@ def _seeded_inputs(function: ir.Operation, module: Module, dynamic_size: int) ->
 
 def _forced_sizes(function: ir.Operation, shapes: Shapes) -> dict[Dim, int]:
     """Dynamic dims that must agree with a static one."""
-    forced = {}
+    forced: dict[Dim, int] = {}
     for op in find_ops(function):
         if op.name == "tensor.cast":
             pairs = list(zip(shapes.of(op.operands[0]), shapes.of(op.result), strict=False))

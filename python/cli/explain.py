@@ -1,0 +1,39 @@
+"""`kpad explain`."""
+
+from argparse import Namespace
+
+from rich.console import Console
+
+from kpad.api import compile_artifact
+from kpad.cli.common import by_name, check_output, progress_on_stderr
+from kpad.errors import Error
+from kpad.explain import explain
+from kpad.runtime.artifact import Artifact, is_artifact
+from kpad.runtime.files import atomic_write
+
+
+def main(arguments: Namespace) -> None:
+    path, shapes = arguments.model, by_name("--shape", arguments.shape)
+    for output in (arguments.json, arguments.html):
+        check_output(output, path)
+    with progress_on_stderr() as progress:
+        if not is_artifact(path):
+            options = {"target": arguments.target, "padding": arguments.padding}
+            artifact = compile_artifact(path, shapes=shapes, progress=progress, **options)
+        elif (arguments.target, arguments.padding) != ("cpu", "auto"):
+            raise Error(f"{path}: it is compiled already, so --target and --padding cannot apply")
+        else:
+            artifact = Artifact(path)
+        progress("reading the memory plan")
+        explanation = explain(artifact, str(path), shapes)
+    for output, render in [
+        (arguments.json, explanation.to_json),
+        (arguments.html, explanation.to_html),
+    ]:
+        if output is not None:
+            with atomic_write(output) as file:
+                file.write(render().encode())
+    if (console := Console()).is_terminal:
+        console.print(explanation)
+    else:
+        print(explanation)

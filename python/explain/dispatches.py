@@ -1,0 +1,154 @@
+"""Reads the dispatches and contractions off the resolved IR."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+
+from iree.compiler import ir
+
+from kpad import program
+from kpad.encodings import SetEncodingOp, encoding_of
+from kpad.encodings.registry import layout_of
+from kpad.explain.report import Contraction, Dispatch, Operand, Size, Status
+from kpad.ir.contraction import as_contraction, k_dims_of, roles_of
+from kpad.ir.indexing import PIECEWISE
+from kpad.ir.kernel_tag import tag_of
+from kpad.ir.locations import describe
+from kpad.ir.ops import (
+    REGION,
+    SET_ENCODING,
+    UNSET_ENCODING,
+    element_bytes,
+    find_ops,
+    is_tensor,
+    values_read_by,
+)
+from kpad.ir.regions import enclosing_region, region_ops
+from kpad.ir.shapes import Shapes
+from kpad.ir.structured import Structured
+from kpad.passes.encoded_values import find_extents
+from kpad.passes.junctions import Junctions
+from kpad.passes.notes import BLOCKED, notes_of
+from kpad.symbolic import Dim, product, substitute
+
+IREE = "IREE"
+
+
+class DispatchReader:
+    """`sizes` are those of the entry function's dynamic dims."""
+
+    def __init__(
+        self,
+        module: ir.Operation,
+        entry: str,
+        generated: Sequence[program.Dispatch],
+        sizes: Mapping[str, int],
+    ) -> None:
+        self._module, self._entry, self._sizes = module, entry, sizes
+        self._ops = list(filter(_computes, find_ops(module)))
+        self._numbers = {op: number for number, op in enumerate(self._ops)}
+        self._regions = dict(zip(find_ops(module, REGION), generated, strict=False))
+        self._shapes = Shapes()
+        self._statuses: dict[ir.Value, Status] = {}
+        for extent in find_extents(module):
+            status: Status = "fused" if extent.sets else "packed"
+            if any(map(_is_copy, extent.sets)):
+                status = "copied"
+            self._statuses |= dict.fromkeys(extent.values, status)
+
+    def dispatches(self) -> Iterator[Dispatch]:
+        for op, reads in zip(self._ops, self._edges(), strict=True):
+            result, tag = op.results[0], tag_of(op)
+            inside = region_ops(op) if op.name == REGION else [op]
+            yield Dispatch(
+                self._kernel(op),
+                {k: v for k, v in asdict(tag).items() if type(v) is int} if tag else {},
+                self._regions[op].nodes if op in self._regions else (describe(op.location),),
+                tuple(sorted(reads)),
+                self._shape(result, op),
+                str(result.type.element_type),
+                encoding_of(result.type) is not None,
+                any(_is_copy(SetEncodingOp(each)) for each in inside if each.name == SET_ENCODING),
+            )
+
+    def contractions(self) -> Iterator[Contraction]:
+        for found in filter(None, map(as_contraction, find_ops(self._module))):
+            owner = enclosing_region(found.op) or found.op
+            roles = roles_of(found, self._shapes)
+            loops, lhs = self._shapes.of_loops(found), roles.lhs if roles else 0
+            left, right = found.loops_of(lhs), found.loops_of(1 - lhs)
+            kept = found.loops_of(-1)
+            groups = [kept & left & right, kept - right, (kept & right) - left, found.reductions]
+            batch, m, n, k = (self._size(product(loops[n] for n in g), owner) for g in groups)
+            operands = tuple(self._operand(found, number, owner) for number in (lhs, 1 - lhs))
+            node, number = describe(found.op.location), self._numbers[owner]
+            yield Contraction(node, number, self._kernel(owner), batch, m, n, k, operands)
+
+    def _operand(self, contraction: Structured, number: int, owner: ir.Operation) -> Operand:
+        value, note = contraction.inputs[number], notes_of(contraction.op)[number]
+        kind, shape = value.type, self._shape(value, owner)
+        layout, encoding = layout_of(kind), encoding_of(kind)
+        extra: Dim = 0
+        if encoding is not None:
+            size, dims = element_bytes(kind.element_type), self._shapes.of(value)
+            extra = encoding.storage_size(dims, size) - product(dims) * size
+        status = self._statuses.get(value, "blocked" if note.startswith(BLOCKED) else "declined")
+        if not note and value not in self._statuses:
+            tag = tag_of(owner)
+            if tag and tag.name == "attention":
+                status, note = "in kernel", "attention packs small blocks itself"
+            else:
+                note = "IREE lays out this operand"
+        return Operand(
+            shape,
+            str(kind.element_type),
+            tuple(k_dims_of(contraction, number)),
+            layout.zeros,
+            layout.gap,
+            layout.panel,
+            self._size(extra, owner),
+            status,
+            note.removeprefix(BLOCKED),
+        )
+
+    def _edges(self) -> Iterator[set[int]]:
+        """For each dispatch, the earlier ones that reach it through views and control flow."""
+        junctions, sources = Junctions(self._module), dict[ir.Value, set[int]]()
+        for op in find_ops(self._module):
+            if enclosing_region(op) is not None:
+                continue
+            read = values_read_by(op) if op in self._numbers else op.operands
+            before = {n for value in read if is_tensor(value) for n in sources.get(value, ())}
+            if op in self._numbers:
+                yield before
+                before = {self._numbers[op]}
+            for number, operand in enumerate(op.operands):
+                if junction := junctions.taking.get((op, number)):
+                    for value in junction.outflows:
+                        sources[value] = sources.get(value, set()) | sources.get(operand, set())
+            for result in op.results:
+                sources[result] = sources.get(result) or before
+
+    def _kernel(self, op: ir.Operation) -> str:
+        return (self._regions[op].kernel if op in self._regions else "") or IREE
+
+    def _shape(self, value: ir.Value, op: ir.Operation) -> tuple[Size, ...]:
+        return tuple(self._size(dim, op) for dim in self._shapes.of(value))
+
+    def _size(self, dim: Dim, op: ir.Operation) -> Size:
+        while op.parent is not None and "function_type" not in op.attributes:
+            op = op.parent
+        is_entry = "sym_name" in op.attributes and op.attributes["sym_name"].value == self._entry
+        size = substitute(dim, self._sizes) if is_entry else dim
+        return size if isinstance(size, int) else None
+
+
+def _computes(op: ir.Operation) -> bool:
+    works = op.name in (REGION, *PIECEWISE, "tensor.insert_slice") or "linalg" in op.name
+    gives_tensor = len(op.results) > 0 and is_tensor(op.results[0])
+    return works and gives_tensor and op.name != "linalg.fill" and enclosing_region(op) is None
+
+
+def _is_copy(set_op: SetEncodingOp) -> bool:
+    region = enclosing_region(set_op.op)
+    ops = region_ops(region) if region else []
+    return all(op.name in (SET_ENCODING, UNSET_ENCODING) for op in ops)

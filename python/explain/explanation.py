@@ -1,0 +1,85 @@
+"""Explains an artifact from the IR that it stores, so a loaded model needs no source."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from html import escape
+from io import StringIO
+
+from iree.compiler import ir
+from rich.console import Console, Group
+
+from kpad.bench.inputs import seeded_inputs
+from kpad.explain.dispatches import DispatchReader
+from kpad.explain.memory_plan import read_memory_plan
+from kpad.explain.page import page_of
+from kpad.explain.report import Report
+from kpad.explain.table import table_of
+from kpad.passes.base import Compilation
+from kpad.passes.notes import recorded_fusions
+from kpad.pipelines import Module, parse
+from kpad.pipelines.hand_off import compile_with_iree
+from kpad.pipelines.named import generation_passes
+from kpad.program import input_dim_name
+from kpad.runtime.artifact import Artifact
+from kpad.targets import find_target
+
+# Bindings are otherwise merged, which hides the buffers in them but does not move any.
+_STREAM_FLAGS = ("--compile-to=stream", "--iree-scheduling-optimize-bindings=false")
+_TEXT_WIDTH = 120
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation(Report):
+    """Prints as a table, and shows as a page in a notebook."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1) + "\n"
+
+    def to_html(self) -> str:
+        return page_of(self)
+
+    def __rich__(self) -> Group:
+        return table_of(self)
+
+    def __repr__(self) -> str:
+        Console(file=(text := StringIO()), width=_TEXT_WIDTH, force_jupyter=False).print(self)
+        return text.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        return (
+            '<iframe title="kpad explain" sandbox="allow-scripts" '
+            f'srcdoc="{escape(self.to_html())}" style="width:100%;height:720px;border:0"></iframe>'
+        )
+
+
+def explain(
+    artifact: Artifact, name: str, shapes: Mapping[str, Sequence[int]] | None = None
+) -> Explanation:
+    """Dynamic sizes are worked out for `shapes`, or else for those that `kpad run` would seed."""
+    program, feeds = artifact.program(), seeded_inputs(artifact, shapes)
+    entry = program.signature.entry
+    specs = program.signature.inputs
+    defaults = {spec.name: artifact.weight(spec.default) for spec in specs if spec.default}
+    inputs = {spec.name: (defaults | feeds)[spec.name].shape for spec in specs}
+    sizes = {
+        input_dim_name(position, axis): size
+        for position, shape in enumerate(inputs.values())
+        for axis, size in enumerate(shape)
+    }
+    resolved = parse(program.resolved_ir, name).operation
+    generated = Module(resolved, name, Compilation(program.weights)).run(*generation_passes())
+    stream = compile_with_iree(generated.operation, find_target(program.target), *_STREAM_FLAGS)
+    weight_bytes = sum(data.size for data in artifact.weight_bytes.values())
+    with resolved.context, resolved.location:
+        reader = DispatchReader(resolved, entry, generated.compilation.dispatches, sizes)
+        scheduled = ir.Module.parse(stream)
+        return Explanation(
+            name,
+            program.target,
+            inputs,
+            tuple(reader.contractions()),
+            tuple(reader.dispatches()),
+            recorded_fusions(resolved),
+            read_memory_plan(scheduled.operation, entry, list(inputs.values()), weight_bytes),
+        )
