@@ -48,6 +48,7 @@ class Program:
     resolved_ir: str  # from before kernel generation, for a later kpad to compile again
     weights: Weights
     dispatches: tuple[Dispatch, ...]  # in program order
+    tables: tuple[str, ...] = ()  # weights of which a call reads only a few rows
 
 
 def input_dim_name(position: int, axis: int) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from kpad.api import Progress, silent
-from kpad.bench.engines import LIBRARY_PEERS, PEERS, Feeds, is_installed
+from kpad.bench.engines import ENGINES, LIBRARY_PEERS, PEERS, Feeds, is_installed
 from kpad.bench.tables import markdown_table, milliseconds
 from kpad.bench.worker import Worker
 from kpad.errors import Error
@@ -29,6 +29,7 @@ TURN_SECONDS = 0.15
 # Beyond these an answer is wrong, not just rounded in another order.
 _TOLERANCE = 1e-3
 _NARROW_FLOAT_TOLERANCE = 3e-2
+_LOSSY_TOLERANCE = 1.0
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Comparison:
     shapes: dict[str, tuple[int, ...]]
     results: dict[str, Result]  # kpad is first
     reference: str | None = None  # what the outputs were checked against
+    precision: str = "f32"
 
     @property
     def kpad(self) -> Result:
@@ -87,6 +89,7 @@ class Comparison:
         return {
             "cpu": cpu_name(),
             "threads": self.threads,
+            "precision": self.precision,
             "shapes": self.shapes,
             "reference": self.reference,
             "engines": [{**vars(result), **timing(result)} for result in self.results.values()],
@@ -119,6 +122,10 @@ class Comparison:
                 f"Errors are against {self.reference}, relative to its largest output."
                 if self.reference
                 else "The outputs were not checked: no peer ran.",
+                *[
+                    f"kpad ran at {self.precision}, OpenVINO too if that is a float, and the rest at f32."
+                ]
+                * (self.precision != "f32"),
                 *(f"{r.engine} failed: {r.failure}" for r in self.results.values() if r.failure),
             ]
         )
@@ -134,6 +141,7 @@ def compare(
     variants: Mapping[str, Artifact] | None = None,
     expected: tuple[str, list[Array]] | None = None,
     memory: bool = False,
+    precision: str = "f32",
     rounds: int = ROUNDS,
     progress: Progress = silent,
 ) -> Comparison:
@@ -144,7 +152,7 @@ def compare(
     artifacts = {"kpad": artifact, **(variants or {})}
     results = {name: Result(name) for name in [*artifacts, *(p for p in PEERS if p in peers)]}
     shapes = {name: array.shape for name, array in feeds.items()}
-    comparison = Comparison(threads, shapes, results)
+    comparison = Comparison(threads, shapes, results, precision=precision)
     workers: dict[str, Worker] = {}
     outputs: dict[str, list[Array]] = {}
 
@@ -157,6 +165,7 @@ def compare(
                     engine, path = "kpad", _saved(artifacts[name], scratch / f"{name}.kpad")
                 else:
                     engine, path = name, _peer_file(name, artifact, source, feeds, scratch)
+                engine = f"{engine} {precision}" if f"{engine} {precision}" in ENGINES else engine
                 worker = workers[name] = stack.enter_context(contextlib.closing(Worker()))
                 result.load_seconds = worker.load(engine, path, feeds, threads)
                 result.peak_bytes = worker.peak_memory() if memory else None
@@ -218,6 +227,7 @@ def _check(
     comparison.reference, arrays = expected
     narrow = any(a.dtype.kind not in "biu" and a.itemsize < 4 for a in outputs["kpad"])
     tolerance = _NARROW_FLOAT_TOLERANCE if narrow else _TOLERANCE
+    tolerance = tolerance if comparison.precision == "f32" else _LOSSY_TOLERANCE
     for name in outputs.keys() - {comparison.reference}:
         error = relative_error(outputs[name], arrays)
         with _failure_noted(comparison.results[name]):

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -45,7 +46,7 @@ def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Call:
     return lambda: session.run(None, feeds)
 
 
-def _openvino(path: Path, feeds: Feeds, threads: int) -> Call:
+def _openvino(path: Path, feeds: Feeds, threads: int, precision: str = "f32") -> Call:
     sys.modules["openvino.tools.ovc"] = None  # type: ignore[assignment]  # it sends telemetry
     import openvino
 
@@ -54,7 +55,7 @@ def _openvino(path: Path, feeds: Feeds, threads: int) -> Call:
     arguments = [next(feeds[n] for n in port.get_names() if n in feeds) for port in model.inputs]
     model.reshape({i: openvino.PartialShape(list(a.shape)) for i, a in enumerate(arguments)})
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # else it computes in bf16 where the CPU has it
+        "INFERENCE_PRECISION_HINT": precision,  # else it computes in bf16 where the CPU has it
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
@@ -85,6 +86,7 @@ ENGINES: dict[str, Callable[[Path, Feeds, int], Call]] = {
 }
 LIBRARY_PEERS = ("onnxruntime", "openvino")
 PEERS = tuple(name for name in ENGINES if name != "kpad")
+ENGINES |= {f"openvino {p}": partial(_openvino, precision=p) for p in ("bf16", "f16")}
 
 
 def is_installed(peer: str) -> bool:

@@ -1,5 +1,7 @@
 """Multiplies activations by weights where both are quantized in groups along k."""
 
+from collections.abc import Callable
+
 from iree.compiler import ir
 
 from kpad.encodings.quantization import GROUP, WORD
@@ -17,14 +19,21 @@ def add_groups(run: Run, sums: Buffer, places: list[Dim]) -> None:
     Those stay in memory, which leaves all registers to the integers.
     """
     b, tag, problem = run.b, run.tag, run.problem
-    rows, (address, ahead) = run.row_addresses(), run.panel_addresses(1)
+    rows, address = run.row_addresses(), run.panel_addresses()
     assert rows is not None and problem.activations is not None and problem.weights is not None
     activations, weights = problem.activations.buffer, problem.weights.buffer
     first_scale = tag.panel * GROUP * problem.weights.layout.bits // 8
+    loads = _loads_in_group(problem.weights.layout.bits)
+    prefetch = run.prefetcher(1, loads)
     with b.loop(run.length) as group:
-        ahead(group)
         starts = [rows(row, group) for row in range(run.rows)]
-        totals = iter(zip(_integer_sums(run, starts, address(group)), places, strict=True))
+        totals = iter(
+            zip(
+                _integer_sums(run, starts, address(group), lambda n: prefetch(group * loads + n)),
+                places,
+                strict=True,
+            )
+        )
         halves = type_of(b.i16, tag.lanes)
         scales = [
             b.from_bf16(weights.load_as(halves, address(group) + first_scale + 2 * column))
@@ -35,10 +44,14 @@ def add_groups(run: Run, sums: Buffer, places: list[Dim]) -> None:
             for scale, (total, place) in zip(scales, totals, strict=False):
                 scaled = b.multiply(b.convert("arith.sitofp", total, b.f32), scale)
                 before = sums.load_vector(place, tag.lanes)
-                sums.store_vector(b.fma(scaled, row_scale, before), place, tag.lanes)
+                sums.store_as(b.fma(scaled, row_scale, before), place, keep=run.rows > 2)
 
 
-def _integer_sums(run: Run, starts: list[Dim], block: Dim) -> Values:
+def _loads_in_group(bits: int) -> int:
+    return GROUP // WORD * bits // 8
+
+
+def _integer_sums(run: Run, starts: list[Dim], block: Dim, ahead: Callable[[Dim], None]) -> Values:
     """A weight's code is offset to be unsigned; a row's correction takes that out again."""
     b, tag, problem, dots = run.b, run.tag, run.problem, Dots(run.b, run.tag)
     assert problem.activations is not None and problem.weights is not None
@@ -63,6 +76,7 @@ def _integer_sums(run: Run, starts: list[Dim], block: Dim) -> Values:
         return b.apply("arith.xori", loaded, SIGN_BITS) if signed else loaded
 
     def step(number: Dim, carried: Values) -> Values:
+        ahead(number)
         first, kind = block + number * tag.panel * WORD, type_of(b.i32, width)
         for half in range(per_load):
             loaded = (weights.load_as(kind, first + n * width * WORD) for n in range(vectors))
@@ -80,7 +94,7 @@ def _integer_sums(run: Run, starts: list[Dim], block: Dim) -> Values:
 
     zero = b.constant(0, b.i16, 2 * width)
     totals = [zero if in_halves else correction(start) for start in starts for _ in range(vectors)]
-    loads = GROUP // WORD // per_load
+    loads = _loads_in_group(bits)
     if run.rows <= 2:
         for number in range(loads):
             totals = step(number, totals)

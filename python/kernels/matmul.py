@@ -25,7 +25,7 @@ from kpad.kernels.memory import CACHE_LINE, Buffer
 from kpad.kernels.packing import Panels
 from kpad.kernels.problem import Problem
 from kpad.kernels.products import add_floats, add_integers, add_pairs
-from kpad.kernels.runs import Run, Tile, env
+from kpad.kernels.runs import Run, Tile
 from kpad.kernels.sharing import my_shares, unflatten
 from kpad.kernels.tiles import free_registers
 from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute, symbols_of
@@ -58,7 +58,7 @@ class _Matmul:
         )
         self.copies: Condition = not self.layout.panel
         if self.layout.storage and problem.unit == 1:
-            self.copies = b.less(env("WIDEN", _TILES_WORTH_WIDENING) - 1, self.tiles)
+            self.copies = b.less(_TILES_WORTH_WIDENING - 1, self.tiles)
         self.copy = Panels.on_stack(
             b, tag.lanes, tag.tile_vectors, self.depth.longest + tag.lanes, tag.block_panels
         )
@@ -108,7 +108,7 @@ class _Matmul:
             shortest = tag.tile_rows - -(-(tag.tile_rows - 1) // _TILES_WORTH_WIDENING)
             with b.when(self.copies):
                 b.switch(height, range(tag.tile_rows, shortest - 1, -1), partial(accumulate, True))
-            with b.when(b.less(self.tiles, env("WIDEN", _TILES_WORTH_WIDENING))):
+            with b.when(b.less(self.tiles, _TILES_WORTH_WIDENING)):
                 b.switch(height, heights, partial(accumulate, False))
         with b.when(is_last):
             self._finish(tile, height, slot)
@@ -155,7 +155,7 @@ class _Matmul:
                 if stride_along(address, lanes.name) == 1 and symbols_of(row) & symbols_of(address):
                     first = substitute(address, {lanes.name: 0})
                     for offset in range(0, tag.panel, CACHE_LINE // binding.buffer.element_bytes):
-                        binding.buffer.prefetch(first + offset, locality=env("EPI", 3))
+                        binding.buffer.prefetch(first + offset)
 
     def _finish(self, tile: Tile, height: Dim, slot: Dim) -> None:
         b, tag, columns = self.b, self.tag, self.problem.columns

@@ -67,12 +67,14 @@ class Buffer:
     def load_as(self, kind: ir.Type, start: Dim) -> ir.Value:
         return llvm.load(kind, self._pointer(start, SCALAR), alignment=self.element_bytes)
 
-    def store_as(self, value: ir.Value, start: Dim) -> None:
-        llvm.store(value, self._pointer(start, SCALAR), alignment=self.element_bytes)
+    def store_as(self, value: ir.Value, start: Dim, keep: bool = False) -> None:
+        """`keep` stops LLVM from holding the value in a register instead."""
+        pointer = self._pointer(start, SCALAR)
+        llvm.store(value, pointer, alignment=self.element_bytes, volatile_=keep)
 
-    def prefetch(self, address: Dim, locality: int = 2) -> None:
-        """The address need not be inside the buffer. Locality 3 is the nearest cache."""
-        llvm.intr_prefetch(self._pointer(address, SCALAR), 0, locality, 1)
+    def prefetch(self, address: Dim) -> None:
+        """Into the second-level cache. The address need not be inside the buffer."""
+        llvm.intr_prefetch(self._pointer(address, SCALAR), 0, 2, 1)
 
     @property
     def _stored(self) -> ir.Type:

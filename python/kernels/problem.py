@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from kpad.ir.contraction import contractions_in, roles_of
+from kpad.ir.shapes import static_shape
 from kpad.ir.structured import Position
 from kpad.kernels.bindings import Binding
 from kpad.kernels.evaluator import Evaluator
@@ -58,11 +59,19 @@ class Problem:
             step = [*map(probe, sizes[:-count]), *delinearize(k, sizes[-count:])]
             operands = self.left(batch, probe(), step), self.right(batch, probe(), step)
             places = (self._evaluator.locate(*operand) for operand in operands)
-            if not self.is_ragged and all(
-                stride_along(place[1], str(k)) is not None for place in places if place
-            ):
+            strides = [stride_along(place[1], str(k)) for place in places if place]
+            if not self.is_ragged and None not in strides and self._is_next_step(strides[-1:]):
                 return count
         return 1
+
+    @property
+    def panel_stride(self) -> int:
+        """From one step of packed weights to the next."""
+        assert self.weights is not None
+        return static_shape(self.weights.layout.storage_shape(self.weights.shape))[-1]
+
+    def _is_next_step(self, strides: list[Dim | None]) -> bool:
+        return not (self.weights and self.weights.layout.panel) or strides == [self.panel_stride]
 
     @property
     def is_ragged(self) -> bool:

@@ -28,7 +28,7 @@ def add_floats(run: Run, sums: Values, copy: Panels | None) -> Values:
         assert copy is not None
         return multiply_add(b, sums, tag.tile_vectors, run.length, left, _from_copy(run, copy))
     weights = problem.weights.buffer
-    address, ahead = run.panel_addresses(unrolling(len(sums)))
+    address, ahead = run.panel_addresses(), run.prefetcher(unrolling(len(sums)))
 
     def packed(k: Dim, vector: int) -> ir.Value:
         return b.to_f32(weights.load_vector(address(k) + vector * tag.lanes, tag.lanes))
@@ -123,7 +123,7 @@ def _right_words(
 ) -> tuple[Callable[[Dim, int], ir.Value], Callable[[Dim], None]]:
     assert run.problem.weights is not None
     buffer, kind = run.problem.weights.buffer, type_of(run.b.i32, run.tag.lanes)
-    address, ahead = run.panel_addresses(unrolling(tile_size))
+    address, ahead = run.panel_addresses(), run.prefetcher(unrolling(tile_size))
     size = run.tag.lanes * run.problem.unit
     return lambda k, vector: buffer.load_as(kind, address(k) + vector * size), ahead
 

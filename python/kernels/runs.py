@@ -1,8 +1,8 @@
 """A run: a stretch of k along which both operands of a register tile have a constant stride."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from kpad.ir.kernel_tag import KernelTag
 from kpad.kernels.depth import DepthBlock, DepthBlocks
@@ -10,13 +10,6 @@ from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.memory import CACHE_LINE
 from kpad.kernels.problem import Operand, Problem
 from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute
-
-
-def env(k, d):
-    return int(os.environ.get(k, d))
-
-
-_STREAMING_DISTANCE = 8192  # bytes; nearer prefetches measured slower than none
 
 
 @dataclass(frozen=True)
@@ -67,44 +60,48 @@ class Run:
         ]
         return lambda row, k: bases[row] + k * stride
 
-    def panel_addresses(self, steps: int) -> tuple[Callable[[Dim], Dim], Callable[[Dim], None]]:
-        """The address of each step of packed weights, and what to prefetch every `steps` steps."""
-        weights = self.problem.weights
-        operand = self.problem.right(
-            self.tile.batch, self.tile.panel * self.tag.panel, self.step(0)
-        )
-        place = self.evaluator.locate(*operand)
-        assert weights is not None and place is not None
-        stride = weights.layout.storage_shape(weights.shape)[-1]
-        assert isinstance(stride, int)
-        start = self.b.opaque(place[1])
-        return lambda k: start + k * stride, self._prefetcher(start, stride, steps)
+    def panel_addresses(self) -> Callable[[Dim], Dim]:
+        """Of each step of packed weights."""
+        start, stride = self._panel_start, self.problem.panel_stride
+        return lambda k: start + k * stride
 
-    def _prefetcher(self, start: Dim, stride: int, steps: int) -> Callable[[Dim], None]:
-        """Each tile fetches its part of the next block, so that memory is busy all the time."""
+    def prefetcher(self, steps: int, turns: int = 1) -> Callable[[Dim], None]:
+        """To be called with a counter, `turns` times for every `steps` steps.
+
+        Each tile fetches its part of the next block of weights, so that memory is busy all the
+        time. A lone tile reads one stream, which the hardware prefetches better.
+        """
         assert self.problem.weights is not None
         b, tag, tile, buffer = self.b, self.tag, self.tile, self.problem.weights.buffer
-        line = CACHE_LINE // buffer.element_bytes
-        lines = -(-steps * stride // line)
-        if self.problem.rows == self.rows or 2 * self.rows <= tag.tile_rows:  # the only tile
-            ahead = start + env("NEAR", _STREAMING_DISTANCE) // buffer.element_bytes
-
-            def same_stream(group: Dim) -> None:
-                for number in range(lines * bool(env("NEAR", 1))):
-                    buffer.prefetch(ahead + group * steps * stride + number * line, env("NLOC", 3))
-
-            return same_stream
+        if self.problem.rows == self.rows or 2 * self.rows <= tag.tile_rows:
+            return lambda turn: None
+        stride, line = self.problem.panel_stride, CACHE_LINE // buffer.element_bytes
+        # A full tile is seldom one of few, so it need not cover as much.
+        fewest_tiles = 2 if self.rows == tag.tile_rows else 1
+        if isinstance(self.problem.rows, int):
+            fewest_tiles = max(1, min(self.problem.rows, tag.block_rows) // (2 * tag.tile_rows))
+        count = max(1, round(steps * stride / (line * turns * fewest_tiles)))
         size = tile.block.runs * self.length
         is_last = (tile.block.number + 1) // self._blocks
         skipped = is_last * (tag.block_panels - 1) * product(self.problem.steps)
-        # A full tile is seldom one of few, so half of the lines is enough.
-        count = lines if self.rows < tag.tile_rows else -(-lines // 2)
-        spacing = b.opaque(minimum(ceildiv(steps * stride, tile.count * count), line))
-        turns = (tile.number * size + self.done) // steps * count
-        first = b.opaque(start + (size - self.done + skipped) * stride + turns * spacing)
+        spacing = ceildiv(steps * stride, tile.count * count * turns)
+        spacing = b.opaque(
+            minimum(tile.count - 1, 1)
+            * minimum(spacing, max(line, -(-steps * stride // (count * turns * fewest_tiles))))
+        )
+        earlier = (tile.number * size + self.done) // steps * count * turns
+        first = self._panel_start + (size - self.done + skipped) * stride + earlier * spacing
+        first = b.opaque(first)
 
-        def next_block(group: Dim) -> None:
+        def next_block(turn: Dim) -> None:
             for number in range(count):
-                buffer.prefetch(first + (group * count + number) * spacing)
+                buffer.prefetch(first + (turn * count + number) * spacing)
 
         return next_block
+
+    @cached_property
+    def _panel_start(self) -> Dim:
+        column = self.tile.panel * self.tag.panel
+        place = self.evaluator.locate(*self.problem.right(self.tile.batch, column, self.step(0)))
+        assert place is not None
+        return self.b.opaque(place[1])

@@ -1,6 +1,5 @@
 """Register tiles and cache blocks for the matmul kernel."""
 
-import os
 from dataclasses import replace
 
 from kpad.encodings import Layout
@@ -12,23 +11,22 @@ from kpad.targets import VectorUnit
 
 # A block of weights is 128 KB, so that it and the next one fit any L2 beside the rows.
 _BLOCK_COLUMNS, _BLOCK_DEPTH, _BLOCK_ROWS = 64, 512, 144
-e = lambda k, d: int(os.environ.get(k, d))
 
 
 def matmul_schedule(
     contraction: Structured, roles: Roles, shapes: Shapes, vectors: VectorUnit
 ) -> KernelTag:
     columns = shapes.of_loops(contraction)[roles.column]
-    columns = min(columns, e("NC", _BLOCK_COLUMNS)) if isinstance(columns, int) else _BLOCK_COLUMNS
+    columns = min(columns, _BLOCK_COLUMNS) if isinstance(columns, int) else _BLOCK_COLUMNS
     tile_vectors = min(vectors.tile_vectors, -(-columns // vectors.lanes))
     return KernelTag(
         "matmul",
         vectors.lanes,
         vectors.tile_rows,
         tile_vectors,
-        block_rows=e("MC", _BLOCK_ROWS),
+        block_rows=_BLOCK_ROWS,
         block_panels=-(-columns // (tile_vectors * vectors.lanes)),
-        block_depth=e("KC", _BLOCK_DEPTH),
+        block_depth=_BLOCK_DEPTH,
         instructions=vectors.instructions,
     )
 
@@ -39,7 +37,7 @@ def rescheduled_for(tag: KernelTag, weights: Layout) -> KernelTag:
         return replace(tag, block_depth=2 * tag.block_depth)
     # Without a dot product, each operand takes two registers.
     rows = tag.tile_rows if tag.has("vnni") or tag.has("dotprod") else 4
-    return replace(tag, tile_rows=e("QR", rows), block_depth=4 * tag.block_depth)
+    return replace(tag, tile_rows=rows, block_depth=4 * tag.block_depth)
 
 
 def attention_schedule(vectors: VectorUnit) -> KernelTag:

@@ -11,7 +11,7 @@ from kpad.encodings.ops import PackedOp
 from kpad.encodings.registry import layout_of, storage_type
 from kpad.ir.constants import constant_loader, derive_constant, weight_key
 from kpad.ir.kernel_tag import tag_of
-from kpad.ir.ops import find_ops
+from kpad.ir.ops import PACKED, find_ops, users
 from kpad.ir.regions import enclosing_region
 from kpad.weights import Array, Weights
 
@@ -30,6 +30,17 @@ def exact_storage(array: Array) -> str:
             return "bf16"
         exact = all(np.array_equal(part.astype(NARROW_FLOATS["f16"]), part) for part in parts)
     return "f16" if exact else ""
+
+
+def table_keys(module: ir.Operation) -> tuple[str, ...]:
+    """The weights that are only ever looked up in."""
+    is_table: dict[str, bool] = {}
+    for op in find_ops(module, "flow.tensor.constant"):
+        if key := weight_key(op.result):
+            values = [op.result, *(user.result for user in users(op.result) if user.name == PACKED)]
+            names = {user.name for value in values for user in users(value)}
+            is_table[key] = is_table.get(key, True) and names <= {PACKED, "tensor.extract"}
+    return tuple(key for key, answer in is_table.items() if answer)
 
 
 class Tables:

@@ -18,6 +18,7 @@ from kpad.ir.ops import find_ops
 from kpad.lowering import Lowered, lower, read_mlir
 from kpad.passes.base import Compilation, Padding
 from kpad.passes.notes import record_fusions
+from kpad.passes.stored_tables import table_keys
 from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.named import encoding_passes, generation_passes
 from kpad.program import Precision, Program, Signature
@@ -103,6 +104,7 @@ def _generate(
     resolved_ir = module.get_asm(enable_debug_info=True)
     used = [weight_key(op.result) for op in find_ops(module, "flow.tensor.constant")]
     used += [spec.default for spec in signature.inputs]
+    tables = table_keys(module)
     progress("generating kernels")
     for step in generation_passes():
         step.run(module, compilation)
@@ -117,6 +119,7 @@ def _generate(
         resolved_ir,
         compilation.weights.only([key for key in used if key and key in compilation.weights]),
         tuple(compilation.dispatches),
+        tables,
     )
 
 

@@ -8,6 +8,7 @@ import os
 import struct
 import zlib
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +27,7 @@ MAGIC = b"\x89KPAD\r\n\x1a"
 # Magic, format, the manifest's CRC-32, its offset and its size.
 _HEADER = struct.Struct("<8sIIQQ")
 _HUGE_PAGE = 2 << 20
+_TABLE_PIECE = 32 << 10
 
 
 def write_artifact(program: Program, path: Path, iree_version: str = IREE_VERSION) -> None:
@@ -43,7 +45,11 @@ def write_artifact(program: Program, path: Path, iree_version: str = IREE_VERSIO
                 {**vars(dispatch), "flops": symbolic.to_json(dispatch.flops)}
                 for dispatch in program.dispatches
             ],
-            "weights": {key: sections.add_weight(program.weights[key]) for key in program.weights},
+            "weights": {
+                key: sections.add_weight(program.weights[key], key in program.tables)
+                for key in program.weights
+            },
+            "tables": program.tables,
             "module": sections.add_checked(program.module),
             "resolved_ir": sections.add_checked(zlib.compress(program.resolved_ir.encode(), 1)),
         }
@@ -68,7 +74,7 @@ class Artifact:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._data = np.frombuffer(_map(path), np.uint8)
+        self._data = np.frombuffer(mapping := _map(path), np.uint8)
         self.size = self._data.size
         self._manifest = manifest = self._read_manifest()
         try:
@@ -81,6 +87,9 @@ class Artifact:
             self.weight_bytes: dict[str, Array] = {
                 key: self._section(place) for key, place in manifest["weights"].items()
             }
+            self._tables = [manifest["weights"][key] for key in manifest.get("tables", ())]
+            for place in self._tables:
+                _map_by_small_pages(mapping, place)
             self.module = self._checked("module", manifest["module"])
             self._compressed_ir = self._checked("IR", manifest["resolved_ir"])
         except (KeyError, TypeError, ValueError, AttributeError) as failure:
@@ -126,7 +135,13 @@ class Artifact:
     def save(self, path: Path) -> None:
         with atomic_write(path) as file:
             sections = _SectionWriter(file)
-            sections.add(self._data.data)
+            done = 0
+            for place in sorted(self._tables, key=itemgetter("offset")):
+                sections.add(self._data[done : place["offset"]].data)
+                sections.add(self._section(place).data, is_table=True)
+                done = place["offset"] + place["size"]
+                done += -done % ALIGNMENT
+            sections.add(self._data[done:].data)
             sections.flush()
 
     def _read_manifest(self) -> Any:
@@ -171,7 +186,7 @@ class _SectionWriter:
     """Appends aligned sections.
 
     It writes whole huge pages, because the page cache can map a file with huge pages only where
-    the file was written or read in such pieces.
+    the file was written or read in such pieces. For the same reason, tables go in small ones.
     """
 
     def __init__(self, file: BinaryIO) -> None:
@@ -179,18 +194,18 @@ class _SectionWriter:
         self._pending = bytearray()
         self._size = 0
 
-    def add(self, data: bytes | memoryview) -> dict[str, Any]:
+    def add(self, data: bytes | memoryview, is_table: bool = False) -> dict[str, Any]:
         self._append(memoryview(bytes(-self._size % ALIGNMENT)))
         place = {"offset": self._size, "size": len(data)}
-        self._append(memoryview(data))
+        self._append(memoryview(data), _TABLE_PIECE if is_table else _HUGE_PAGE)
         return place
 
     def add_checked(self, data: bytes) -> dict[str, Any]:
         return {**self.add(data), "crc32": zlib.crc32(data)}
 
-    def add_weight(self, weight: Array) -> dict[str, Any]:
+    def add_weight(self, weight: Array, is_table: bool) -> dict[str, Any]:
         return {
-            **self.add(bytes_of(weight).data),
+            **self.add(bytes_of(weight).data, is_table),
             "dtype": weight.dtype.name,
             "shape": weight.shape,
         }
@@ -199,13 +214,13 @@ class _SectionWriter:
         self._file.write(self._pending)
         self._pending.clear()
 
-    def _append(self, data: memoryview) -> None:
-        self._size += len(data)
+    def _append(self, data: memoryview, piece: int = _HUGE_PAGE) -> None:
         while data:
-            room = _HUGE_PAGE - len(self._pending)
-            self._pending += data[:room]
-            data = data[room:]
-            if len(self._pending) == _HUGE_PAGE:
+            part = data[: piece - self._size % piece]
+            self._pending += part
+            self._size += len(part)
+            data = data[len(part) :]
+            if self._size % piece == 0:
                 self.flush()
 
 
@@ -225,6 +240,15 @@ def _map(path: Path) -> mmap.mmap:
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
             mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping
+
+
+def _map_by_small_pages(mapping: mmap.mmap, place: dict[str, Any]) -> None:
+    """Else each row that is looked up would bring a whole huge page into memory."""
+    start = place["offset"] - place["offset"] % mmap.PAGESIZE
+    with contextlib.suppress(AttributeError, OSError):
+        if place["size"] >= _HUGE_PAGE:
+            mapping.madvise(mmap.MADV_NOHUGEPAGE, start, place["size"])
+            mapping.madvise(mmap.MADV_RANDOM, start, place["size"])
 
 
 def _read_signature(data: dict[str, Any]) -> Signature:

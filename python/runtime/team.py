@@ -35,10 +35,7 @@ class Team:
         slots[:] = 0
         slots[_SIZE] = size
         slots[_YIELD] = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p).value
-        slots[_LEAST_GRAINS], slots[_MOST_PARTS] = (
-            int(os.environ.get("LG", 128)),
-            int(os.environ.get("MP", 4)),
-        )
+        slots[_LEAST_GRAINS], slots[_MOST_PARTS] = 128, 4  # a part is at least 0.15 ms of work
         arguments, results = rt.VmVariantList(1), rt.VmVariantList(1)
         arguments.push_int(address_of(slots))
         context.invoke(join, arguments, results)
