@@ -37,6 +37,7 @@ def main(arguments: Namespace) -> None:
             threads=threads,
             peers=peers,
             memory=arguments.memory,
+            precision=arguments.precision,
             rounds=arguments.rounds,
             progress=progress,
         )
