@@ -13,9 +13,11 @@ GROUP = 32  # steps of k that share a scale
 WORD = 4  # steps of k that one lane of a dot-product instruction takes
 ROW_GROUP_BYTES = GROUP + 8  # of activations: the codes, an f32 scale, and an i32 correction
 
-_GROUPS_AT_ONCE = 32  # so that the temporaries stay in the cache
-# The code that a group's largest magnitude is tried at, as a share of the lowest code.
-_REACHES = {8: (127 / 128,), 4: (0.93, 1.0, 1.09)}
+_GROUPS_AT_ONCE = 4096  # counting each column's; their temporaries stay in the cache
+_TASKS_PER_CORE = 4
+# What a group's largest magnitude is tried at, in int4 codes. Past 8 it is clipped.
+_INT4_REACHES = (7.3, 7.9, 8.5)
+_INT8_TRIES = 4
 
 
 def block_bytes(bits: int, panel: int) -> int:
@@ -25,14 +27,24 @@ def block_bytes(bits: int, panel: int) -> int:
 
 def quantize(groups: Array, bits: int) -> Array:
     """[count, GROUP, panel] floats to [count, block_bytes] bytes."""
-    blocks = np.empty((len(groups), block_bytes(bits, groups.shape[-1])), np.uint8)
+    count, _, panel = groups.shape
+    blocks = np.empty((count, block_bytes(bits, panel)), np.uint8)
+    step, cores = max(1, _GROUPS_AT_ONCE // panel), os.cpu_count() or 1
+    starts, tasks = range(0, count, step), cores * _TASKS_PER_CORE
 
-    def fill(start: int) -> None:
-        part = slice(start, start + _GROUPS_AT_ONCE)
-        blocks[part] = _to_blocks(*_fit(groups[part], bits), bits)
+    def fill(task: int) -> None:
+        # Each group is a column of these, because NumPy is fast only along long rows.
+        scratch = np.empty((3, GROUP, step * panel), np.float32)
+        for start in starts[len(starts) * task // tasks : len(starts) * (task + 1) // tasks]:
+            part = groups[start : start + step]
+            values, codes, spare = scratch[:, :, : len(part) * panel]
+            values.reshape(GROUP, -1, panel)[...] = part.swapaxes(0, 1)
+            scales = _fit_int4(values, codes) if bits == 4 else _fit_int8(values, codes, spare)
+            _round(values, scales.astype(np.float32), bits, codes)
+            _store(codes, scales, bits, blocks[start : start + step])
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(fill, range(0, len(groups), _GROUPS_AT_ONCE)))
+    with ThreadPoolExecutor(cores) as pool:
+        list(pool.map(fill, range(tasks)))
     return blocks.view(np.int8)
 
 
@@ -46,33 +58,60 @@ def dequantize(blocks: Array, bits: int, panel: int) -> Array:
     return values
 
 
-def _fit(groups: Array, bits: int) -> tuple[Array, Array]:
+def _fit_int4(values: Array, codes: Array) -> Array:
     """Tries a few scales, refits each by least squares, and keeps the best of each group."""
-    lowest, highest, half = groups.min(axis=1), groups.max(axis=1), 1 << bits - 1
-    extreme = np.where(highest > -lowest, highest, lowest)
-    if not np.isfinite(extreme).all():
+    extreme = _extremes(values)
+    best, best_gain = extreme / -8, np.zeros_like(extreme)
+    for reach in _INT4_REACHES:
+        _round(values, extreme / -reach, 4, codes)
+        overlap = np.einsum("kg,kg->g", codes, values)
+        scales = overlap / np.maximum(np.einsum("kg,kg->g", codes, codes), 1)
+        with np.errstate(over="ignore"):
+            gain = scales * overlap
+        best, best_gain = np.where(gain > best_gain, scales, best), np.maximum(best_gain, gain)
+    return best.astype(ml_dtypes.bfloat16)
+
+
+def _fit_int8(values: Array, steps: Array, codes: Array) -> Array:
+    """Of the smallest bf16 scales that clip nothing, the one whose codes happen to fit best.
+
+    A refitted scale would gain less than its rounding to bf16 loses.
+    """
+    smallest = (np.abs(_extremes(values)) / 127.49).view(np.uint32) + 0xFFFF & 0xFFFF0000
+    best, least = smallest.view(np.float32), np.full(len(smallest), np.inf, np.float32)
+    for number in range(_INT8_TRIES):
+        scales = (smallest + (number << 16)).view(np.float32)
+        np.multiply(values, _inverse(scales), out=steps)
+        steps -= np.rint(steps, out=codes)
+        error = np.sqrt(np.einsum("kg,kg->g", steps, steps)) * scales
+        best, least = np.where(error < least, scales, best), np.minimum(least, error)
+    return best.astype(ml_dtypes.bfloat16)
+
+
+def _extremes(values: Array) -> Array:
+    lowest, highest = values.min(axis=0), values.max(axis=0)
+    extremes = np.where(highest > -lowest, highest, lowest)
+    if not np.isfinite(extremes).all():
         raise Error("a weight is NaN or infinite, and cannot be quantized")
-
-    def codes_for(scales: Array) -> Array:
-        inverse = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-37)
-        codes = groups * inverse[:, None]
-        clipped: Array = np.clip(np.rint(codes, out=codes), -half, half - 1, out=codes)
-        return clipped
-
-    best, best_gain = extreme / np.float32(-half * _REACHES[bits][0]), np.zeros_like(extreme)
-    for reach in _REACHES[bits] if bits == 4 else ():
-        codes = codes_for(extreme / np.float32(-half * reach))
-        overlap = np.einsum("gkc,gkc->gc", codes, groups)
-        scales = overlap / np.maximum(np.einsum("gkc,gkc->gc", codes, codes), 1)
-        best = np.where(scales * overlap > best_gain, scales, best)
-        best_gain = np.maximum(best_gain, scales * overlap)
-    stored = best.astype(ml_dtypes.bfloat16)
-    return (codes_for(stored.astype(np.float32)) + half).astype(np.uint8), stored
+    return extremes
 
 
-def _to_blocks(codes: Array, scales: Array, bits: int) -> Array:
-    count, _, panel = codes.shape
-    words = codes.reshape(count, -1, WORD, panel)
+def _inverse(scales: Array) -> Array:
+    inverse: Array = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-37)
+    return inverse
+
+
+def _round(values: Array, scales: Array, bits: int, codes: Array) -> None:
+    np.multiply(values, _inverse(scales), out=codes)
+    np.rint(codes, out=codes).clip(-(1 << bits - 1), (1 << bits - 1) - 1, out=codes)
+
+
+def _store(codes: Array, scales: Array, bits: int, blocks: Array) -> None:
+    count, panel = len(blocks), len(scales) // len(blocks)
+    codes += 1 << bits - 1
+    steps = codes.astype(np.uint8).reshape(-1, WORD, count, panel)
     if bits == 4:  # two words share their bytes
-        words = words[:, ::2] | words[:, 1::2] << 4
-    return np.hstack([words.swapaxes(2, 3).reshape(count, -1), scales.view(np.uint8)])
+        steps = steps[::2] | steps[1::2] << 4
+    words = sum(steps[:, byte].astype("<u4") << 8 * byte for byte in range(WORD))
+    blocks[:, : -2 * panel].view("<u4").reshape(count, -1, panel)[...] = np.swapaxes(words, 0, 1)
+    blocks[:, -2 * panel :] = scales.view(np.uint8).reshape(count, -1)

@@ -1,18 +1,22 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub, and its tensors."""
 
+import json
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from kpad.errors import Error
 from kpad.llm.settings import Settings
+from kpad.runtime.arrays import dtype_named
 from kpad.weights import Array
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = ("BF16", "F16", "F32")
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class Checkpoint:
@@ -67,25 +71,24 @@ def _download(repository: str, name: str) -> Path | None:
     raise Error(f"{repository}: it is not a folder here, and {cause}")
 
 
+class _Header(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
 class Tensors:
-    """Reads the headers at once, and a tensor's data only when asked."""
+    """Reads the headers at once, and maps a tensor's data only when asked."""
 
     def __init__(self, name: str, files: list[Path]) -> None:
         self._name = name
-        self._headers: dict[str, tuple[Path, str, tuple[int, ...]]] = {}
-        for path in files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    for key in file.keys():  # noqa: SIM118  (it is not a mapping)
-                        view = file.get_slice(key)
-                        self._headers[key] = (path, view.get_dtype(), tuple(view.get_shape()))
-            except (SafetensorError, OSError) as failure:
-                raise Error(f"{path}: not a whole safetensors file: {failure}") from None
+        self._headers = {key: header for path in files for key, header in _headers(path).items()}
 
     def check(self, key: str, shape: tuple[int, ...]) -> None:
         if key not in self._headers:
             raise Error(f"{self._name}: it has no tensor {key}, which its config.json calls for")
-        path, dtype, found = self._headers[key]
+        path, dtype, found, _ = self._headers[key]
         if dtype not in _FLOATS:
             raise Error(f"{path}: tensor {key} is {dtype}; kpad reads {', '.join(_FLOATS)}")
         if found != shape:
@@ -95,9 +98,23 @@ class Tensors:
             )
 
     def read(self, key: str) -> Array:
-        import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy bfloat16)
+        """Mapped anew each time, so that the pages of earlier tensors do not stay resident."""
+        path, dtype, shape, offset = self._headers[key]
+        try:
+            return np.asarray(np.memmap(path, dtype_named(_FLOATS[dtype]), "r", offset, shape))
+        except (OSError, ValueError) as failure:
+            raise Error(f"{path}: cannot map tensor {key}: {failure}") from None
 
-        # Mapped anew each time, so that the pages of earlier tensors do not stay resident.
-        with safe_open(self._headers[key][0], "numpy") as file:
-            data: Array = file.get_tensor(key)
-            return data
+
+def _headers(path: Path) -> dict[str, _Header]:
+    """The library checks the file. It would copy each tensor, so the offsets are read here."""
+    try:
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            keys, start = checked.keys(), file.tell()
+    except (SafetensorError, OSError) as failure:
+        raise Error(f"{path}: not a whole safetensors file: {failure}") from None
+    return {
+        key: _Header(path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        for key, entry in zip(keys, map(entries.get, keys), strict=True)
+    }
