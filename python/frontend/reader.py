@@ -90,7 +90,7 @@ def _parse(path: Path) -> onnx.ModelProto:
     try:
         if form == "protobuf":
             return onnx.load_model_from_string(data)
-        text = data.decode("utf-8-sig")
+        text = path.read_text("utf-8-sig")
         if form == "onnxtxt":
             return onnx.parser.parse_model(text)
         return registry.get(form).deserialize_proto(text, onnx.ModelProto())
@@ -120,6 +120,9 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> onnx_ir.Model:
         )
     for node, original in zip(graph, proto.graph.node, strict=True):
         if not original.name and node.outputs:
+            node.name = f"{node.op_type}:{node.outputs[0].name}"
+    for node in (node for body in graph.subgraphs() for node in body):
+        if not node.name and node.outputs:
             node.name = f"{node.op_type}:{node.outputs[0].name}"
     Storage(path).attach(model, proto)
     if proto.ir_version < 4:  # then every initializer had to be listed as an input

@@ -22,9 +22,10 @@ def quantizable(graph: ir.Graph) -> dict[ir.Node, int]:
         if op.kind not in ("Conv", "Gemm", "MatMul") or not is_constant(op.node.inputs[1]):
             continue
         is_plain = all(op.attr(name, 1) == 1 for name in ("alpha", "beta", "group"))
-        if is_plain and not op.attr("transA") and op.fact(1).dtype == ir.DataType.FLOAT:
-            if op.fact(1).size and (op.kind == "Conv" or len(op.shape(1)) == 2):
-                found[op.node] = 0 if op.kind == "Conv" or op.attr("transB") else 1
+        is_shaped = op.fact(1).size and (op.kind == "Conv" or len(op.shape(1)) == 2)
+        is_float = op.fact(1).dtype == ir.DataType.FLOAT
+        if is_plain and is_shaped and is_float and not op.attr("transA"):
+            found[op.node] = 0 if op.kind == "Conv" or op.attr("transB") else 1
     return found
 
 

@@ -15,7 +15,6 @@ from kpad.errors import Error
 from kpad.frontend.facts import Fact, Op, Unsupported, fact_of, refusal_of
 from kpad.frontend.graphs import describe, is_used, subgraphs
 from kpad.frontend.ordering import order_for_memory
-from kpad.frontend.reader import inline_functions
 from kpad.frontend.simplifier import simplify
 from kpad.ir.ops import find_ops
 from kpad.lowering import views
@@ -41,7 +40,6 @@ class Lowered:
 
 def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
     """Inlines and simplifies `model` in place on the way."""
-    inline_functions(model)
     simplify(model, expand=_has_no_rule)
     graph = model.graph
     order_for_memory(graph)

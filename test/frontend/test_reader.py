@@ -28,8 +28,9 @@ def test_every_form_of_file(model, tmp_path, name):
     assert_array_equal(weight_in(tmp_path / name), WEIGHT)
 
 
-def test_text_from_windows(model, tmp_path):
-    text = onnx.printer.to_text(model).replace("\n", "\r\n")
+@pytest.mark.parametrize("line_end", ["\r\n", "\r"])
+def test_text_from_other_systems(model, tmp_path, line_end):
+    text = f"# a comment\n{onnx.printer.to_text(model)}".replace("\n", line_end)
     (tmp_path / "M.ONNXTXT").write_bytes(text.encode("utf-8-sig"))
     assert_array_equal(weight_in(tmp_path / "M.ONNXTXT"), WEIGHT)
 

@@ -1,0 +1,42 @@
+"""ONNX's Backend API, and a seeded sample of ONNX's node tests."""
+
+import random
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_array_equal
+from onnx_text import parse
+
+import kpad.backend
+
+SAMPLE_SIZE = 40
+
+
+def test_a_sample_of_the_node_tests():
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "node_tests.py"))
+    plain = [case for _, case in sorted(tool["cases"]().items()) if tool["is_plain"](case)]
+    sample = random.Random(0).sample(plain, SAMPLE_SIZE)
+    outcomes = {case.name: tool["check"]("kpad", case) for case in sample}
+    failures = {name: outcome for name, outcome in outcomes.items() if outcome[0] != "passed"}
+    assert all(kind == "refused" for kind, _ in failures.values()), failures
+    assert len(failures) <= 0.05 * SAMPLE_SIZE, failures
+
+
+def test_an_input_that_must_be_a_constant_is_compiled_in():
+    model = parse("float[2,3] x, int64[1] a { n = Neg(a) y = ReduceSum <keepdims = 0> (x, n) }")
+    prepared, x = kpad.backend.prepare(model), np.arange(6, dtype="f").reshape(2, 3)
+    for axis in (1, 0, 1):
+        assert_array_equal(prepared.run([x, np.array([axis])]).y, x.sum(-axis))
+    with pytest.raises(kpad.Error, match="'a' is missing"):
+        prepared.run({"x": x})
+
+
+def test_run_node_and_devices():
+    node = onnx.helper.make_node("Sub", ["a", "b"], ["y"])
+    assert kpad.backend.run_node(node, [np.int32([5, 7]), np.int32(2)])[0].tolist() == [3, 5]
+    assert kpad.backend.supports_device("CPU")
+    with pytest.raises(kpad.Error, match="'CUDA'"):
+        kpad.backend.run_node(node, [np.int32(1), np.int32(2)], "CUDA")
