@@ -1,0 +1,51 @@
+import math
+
+import numpy as np
+from onnx_text import check, inputs_for, parse
+
+import kpad
+
+
+def test_reductions_along_each_axis():
+    model = parse("""float[N,7,S] x, int32[N,7,S] i {
+        last = ReduceSum(x, [2]) middle = ReduceMax(x, [1]) outer = ReduceMean(x, [0, 2])
+        all = ReduceMin(x) counts = ReduceSum(i, [1, 2]) weights = Softmax(x) }""")
+    check(model, *({"S": size} for size in (1, 16, 37, 300)))
+
+
+def test_pieces_whose_borders_fall_inside_a_vector():
+    model = parse("""float[N,5] a, float[N,S] b, int32[N,21] i {
+        c = Concat <axis = 1> (a, b, a) flat = Reshape(c, [-1]) e = Exp(flat)
+        p = Pad(b, [1, 3, 0, 18], 1.5) q = Div(i, i) r = Pad(q, [0, 2, 0, 2]) }""")
+    check(model, {"S": 3}, {"S": 32}, {"S": 45})
+
+
+def test_a_long_chain_is_cut_into_several_kernels():
+    steps = " ".join(f"x{n + 1} = {'Tanh' if n % 2 else 'Neg'}(x{n})" for n in range(150))
+    check(parse(f"float[3,5] x0 {{ {steps} }}"))
+
+
+def test_functions_are_within_a_few_ulp():
+    model = parse("float[S] x { e = Exp(x) f = Erf(x) t = Tanh(x) }")
+    magnitudes = np.geomspace(1e-30, 87, 40_000)
+    x = np.concatenate([magnitudes, -magnitudes, np.linspace(-10, 10, 40_001)]).astype("f")
+    wide = x.astype("d")
+    expected = [np.exp(wide), np.vectorize(math.erf)(wide), np.tanh(wide)]
+    compiled = kpad.compile(model)
+    for actual, exact, ulps in zip(compiled.run(None, {"x": x}), expected, (2, 6, 6), strict=True):
+        assert (abs(actual - exact) / np.spacing(abs(exact).astype("f"))).max() <= ulps
+
+    special = np.array([np.nan, np.inf, -np.inf, 89, -200, 0], "f")
+    np.testing.assert_array_equal(
+        compiled.run(None, {"x": special}),
+        [[np.nan, np.inf, 0, np.inf, 0, 1], *[[np.nan, 1, -1, 1, -1, 0]] * 2],
+    )
+
+
+def test_nan_passes_through_relu_and_softmax():
+    model = parse("float[2,40] x { r = Relu(x) s = Softmax(x) }")
+    feeds = inputs_for(model)
+    feeds["x"][0, 3] = np.nan
+    relu, softmax = kpad.compile(model).run(None, feeds)
+    np.testing.assert_array_equal(relu, np.maximum(feeds["x"], 0))
+    assert np.isnan(softmax).all(axis=1).tolist() == [True, False]
