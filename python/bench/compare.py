@@ -122,9 +122,7 @@ class Comparison:
                 f"Errors are against {self.reference}, relative to its largest output."
                 if self.reference
                 else "The outputs were not checked: no peer ran.",
-                *[
-                    f"kpad ran at {self.precision}, OpenVINO too if that is a float, and the rest at f32."
-                ]
+                *[f"kpad ran at {self.precision}. Peers ran at f32, but OpenVINO follows 16 bits."]
                 * (self.precision != "f32"),
                 *(f"{r.engine} failed: {r.failure}" for r in self.results.values() if r.failure),
             ]

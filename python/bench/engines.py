@@ -63,8 +63,11 @@ def _openvino(path: Path, feeds: Feeds, threads: int, precision: str = "f32") ->
     for position, argument in enumerate(arguments):
         shared = bool(argument.ndim and argument.size)
         request.set_input_tensor(position, openvino.Tensor(argument, shared_memory=shared))
-    # The default keeps the shared inputs alive.
-    return lambda _=arguments: list(request.infer(share_outputs=True).to_tuple())
+
+    def call(shared_inputs: list[Array]) -> list[Array]:
+        return list(request.infer(share_outputs=True).to_tuple())
+
+    return partial(call, arguments)  # which keeps them alive
 
 
 def _stock_iree(path: Path, feeds: Feeds, threads: int) -> Call:

@@ -110,7 +110,7 @@ class Layout:
     def unpack(self, storage: Array, shape: Sequence[int]) -> Array:
         """The elements of a constant of this shape, without the padding."""
         if self.panel:
-            units = storage.reshape(-1, storage.shape[-1])
+            units: Array = storage.reshape(-1, storage.shape[-1])
             if self.bits:
                 units = dequantize(units, self.bits, self.panel)
             else:

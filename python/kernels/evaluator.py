@@ -98,7 +98,7 @@ class Evaluator:
         """Where an element is in memory, unless it has to be computed."""
         value, position = self._through_views(value, position)
         binding = self._inputs.get(value)
-        return binding and (binding, binding.address(position))
+        return None if binding is None else (binding, binding.address(position))
 
     def reads(
         self,

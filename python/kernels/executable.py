@@ -44,7 +44,7 @@ def create_executable(
         with ir.InsertionPoint(builtin.ModuleOp().body):
             team.add_function(tag.lanes, "kpad_share")
             i64 = ir.IntegerType.get_signless(64)
-            kind = ([team.pointer_type(), i64, i64], [])
+            kind = ir.FunctionType.get([team.pointer_type(), i64, i64], [])
             body = func.FuncOp(f"{name}_body", kind, visibility="private")
             body.attributes["no_inline"] = ir.UnitAttr.get()
             with ir.InsertionPoint(block := body.add_entry_block()):

@@ -39,7 +39,8 @@ class Interface:
             numbers[value] = len(numbers)
             return value.type, tuple(map(renamed, shapes.of(value)))
 
-        scalars, tensors = [], []
+        scalars: list[ir.Value] = []
+        tensors: list[ir.Value] = []
         for value in values_read_by(region):
             constant, number = splat_of(value), None
             if constant is None and isinstance(value.type, ir.IndexType):

@@ -72,9 +72,9 @@ class Buffer:
         pointer = self._pointer(start, SCALAR)
         llvm.store(value, pointer, alignment=self.element_bytes, volatile_=keep)
 
-    def prefetch(self, address: Dim) -> None:
-        """Into the second-level cache. The address need not be inside the buffer."""
-        llvm.intr_prefetch(self._pointer(address, SCALAR), 0, 2, 1)
+    def prefetch(self, address: Dim, locality: int = 2) -> None:
+        """Locality 3 is the nearest cache. The address need not be inside the buffer."""
+        llvm.intr_prefetch(self._pointer(address, SCALAR), 0, locality, 1)
 
     @property
     def _stored(self) -> ir.Type:

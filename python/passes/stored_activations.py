@@ -9,9 +9,9 @@ from kpad.encodings import Layout, ResolvedMatmulK, SetEncodingOp, UnsetEncoding
 from kpad.encodings.quantization import GROUP
 from kpad.ir.attention import attention_in
 from kpad.ir.contraction import contractions_in, roles_of
-from kpad.ir.indexing import RELABELS, any_position, follow, is_view, replaced
+from kpad.ir.indexing import RELABELS, any_position, follow, replaced
 from kpad.ir.kernel_tag import KernelTag, set_tag, tag_of
-from kpad.ir.ops import RESHAPES, producer
+from kpad.ir.ops import REGION, RESHAPES, producer
 from kpad.ir.regions import copy_into_region, enclosing_region, is_inside, region_ops, region_value
 from kpad.ir.shapes import DYNAMIC, Shapes
 from kpad.ir.structured import Structured, as_structured, loop_symbol
@@ -101,9 +101,8 @@ def _producer_can_write(extent: Extent, layout: Layout) -> bool:
             or encoding.reduction_dims != (value.type.rank - 1,)
         ):
             return False
-        if op is not None and (op.name == "tensor.concat" or is_view(op)):
-            if op.name not in (*RELABELS, *RESHAPES):
-                return False
+        if op is not None and op.name not in (REGION, *RELABELS, *RESHAPES):
+            return False
     region = enclosing_region(extent.sets[0].op)
     tag = tag_of(region)
     return bool(region and tag and (not layout.bits or _writes_whole_groups(region, tag)))

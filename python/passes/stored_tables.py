@@ -50,7 +50,7 @@ class Tables:
         for op in find_ops(module, "tensor.extract"):
             table = op.operands[0]
             is_matrix = table.type.rank == 2 and isinstance(table.type.element_type, ir.F32Type)
-            if is_matrix and weight_key(table) in weights and tag_of(enclosing_region(op)):
+            if is_matrix and (weight_key(table) or "") in weights and tag_of(enclosing_region(op)):
                 self._lookups.setdefault(table, []).append(op)
 
     def equal_to(self, array: Array) -> list[Twin]:

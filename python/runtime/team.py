@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,19 +35,18 @@ class Team:
         slots = aligned_bytes(8 * (_SLOTS + _SLOTS_PER_MEMBER * size)).view(np.int64)
         slots[:] = 0
         slots[_SIZE] = size
-        slots[_YIELD] = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p).value
+        slots[_YIELD] = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p).value or 0
         slots[_LEAST_GRAINS], slots[_MOST_PARTS] = 128, 4  # a part is at least 0.15 ms of work
         arguments, results = rt.VmVariantList(1), rt.VmVariantList(1)
         arguments.push_int(address_of(slots))
         context.invoke(join, arguments, results)
         serve = _SERVE(int(np.frombuffer(results.get_as_object(0, rt.HalBufferView).map(), "q")[0]))
 
-        def member(number: int) -> _Member:
-            # The default argument keeps the code loaded as long as the thread.
-            return _Member(lambda _=context: serve(address_of(slots), number, _PATIENCE), slots)
-
         self._slots = slots.data
-        self._members = [member(number) for number in range(1, size)]
+        self._members = [
+            _Member(partial(serve, address_of(slots), number, _PATIENCE), slots, context)
+            for number in range(1, size)
+        ]
         self._cpu = -1
         weakref.finalize(self, _dismiss, self._members, os.getpid())
 
@@ -71,10 +71,11 @@ class Team:
 
 
 class _Member(threading.Thread):
-    def __init__(self, serve: Callable[[], None], slots: Array) -> None:
+    def __init__(self, serve: Callable[[], None], slots: Array, context: Any) -> None:
         super().__init__(name="kpad", daemon=True)
         self.is_resting, self.is_dismissed = True, False
         self._serve, self._slots, self._alarm = serve, slots, threading.Semaphore(0)
+        self._context = context  # keeps the code loaded as long as the thread
         self.start()
 
     def wake(self) -> None:
