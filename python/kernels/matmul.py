@@ -140,6 +140,7 @@ class _Matmul:
         else:
             sums = b.choose(b.less(0, tile.block.number), load, zeros)
             store(b.fold(tile.block.runs, sums, add))
+        free_registers(b, width)
 
     def _prefetch_epilogue(self, tile: Tile, height: Dim) -> None:
         """The result's lines, and a residual's, arrive while the tile is being summed."""

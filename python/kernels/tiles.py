@@ -16,7 +16,7 @@ _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
 
 
 def free_registers(b: Builder, lanes: int) -> None:
-    """Otherwise LLVM keeps an epilogue's constants in registers, and spills a tile's sums."""
+    """Goes before and after a tile. Else LLVM keeps an epilogue's constants, and spills sums."""
     attributes = {
         "asm_string": ir.StringAttr.get(""),
         "constraints": ir.StringAttr.get(MACHINES[lanes].vector_clobbers),
