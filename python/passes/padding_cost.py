@@ -1,16 +1,31 @@
-"""The cost model: how much padding an encoding gets, and whether a copy is worth making for it."""
+"""The cost model: how much padding an encoding gets, and whether a copy is worth making for it.
 
+tools/sweep_padding.py checks the CPU's rules against measurement.
+"""
+
+from collections import Counter
 from dataclasses import dataclass
-
-from iree.compiler import ir
+from math import prod
 
 from kpad.encodings import encoding_of
+from kpad.encodings.quantization import WORD
+from kpad.ir.contraction import roles_of
 from kpad.ir.ops import RESHAPES, element_bytes, element_type, producer
+from kpad.ir.shapes import Shapes
+from kpad.ir.structured import Structured
 from kpad.passes.base import Padding
 from kpad.passes.encoded_values import Extent, Reader
+from kpad.passes.fusability import is_native
 from kpad.targets import Target
 
+MAX_EXTRA_MEMORY = 0.5  # of a tensor's own size
+
 _FORCED_K_TILE = 16
+_GPU_TILE_ROWS = 8
+_FREE_WAYS = 4  # of a cache set's eight; the other operand streams through the rest
+_SHORT_RUN = 2 * WORD  # in a longer run of k, one gathered step is not noticed
+_REUSE_THAT_PAYS_FOR_A_COPY = 64  # products that each element takes part in
+_TYPICAL_SIZE = 128  # stands for a dynamic one
 
 
 @dataclass(frozen=True)
@@ -20,47 +35,101 @@ class Choice:
     reason: str = ""
 
 
-def choose_padding(extent: Extent, target: Target, padding: Padding) -> Choice:
-    readers, k_dims = extent.contractions, extent.encoding.reduction_dims
-    tensor = extent.values[0].type
-    if padding == "never":
-        return Choice(reason="padding is off")
-    if not readers or not k_dims or 0 in tensor.shape:
-        return Choice(reason="nothing is summed")
-    if tensor.is_dynamic_dim(k_dims[-1]):
-        return Choice(reason="k is dynamic")
-    zeros = _zeros(tensor.shape[k_dims[-1]], readers, target, padding)
-    if target.driver == "vulkan":  # IREE's SPIR-V back end compiles only a plain strided store
-        zeros = 0
-        if any(producer(set_op.source, *RESHAPES) for set_op in extent.sets):
-            return Choice(reason="Vulkan kernels cannot reshape and pad at once")
-    gap = _gap(tensor, k_dims[-1], zeros, target, padding)
-    return Choice(zeros, gap, "" if zeros or gap else "padding would not pay")
-
-
-def copies_pay(
-    extent: Extent, copies: list[ir.Operation], target: Target, padding: Padding
-) -> bool:
-    return padding == "always"
-
-
-def _zeros(depth: int, readers: list[Reader], target: Target, padding: Padding) -> int:
-    """Up to the hardware's k tile, if some reader's other operand can have zeros too."""
-    for contraction, _ in readers:
-        if all(encoding_of(v.type) for v in contraction.inputs):
-            narrowest = min(element_bytes(element_type(v)) for v in contraction.inputs)
-            least = _FORCED_K_TILE if padding == "always" else 1
-            return -depth % max(target.k_tile_bytes // narrowest, least)
-    return 0
-
-
-def _gap(tensor: ir.Type, k: int, zeros: int, target: Target, padding: Padding) -> int:
-    """One cache line, if the rows that a tile reads together would share cache sets."""
+def choose_padding(
+    extent: Extent, target: Target, padding: Padding, max_extra_memory: float = MAX_EXTRA_MEMORY
+) -> Choice:
+    if obstacle := _obstacle(extent, target, padding):
+        return Choice(reason=obstacle)
+    tensor, k = extent.values[0].type, extent.encoding.reduction_dims[-1]
+    depth, size = tensor.shape[k], element_bytes(tensor.element_type)
+    zeros = max(_zeros(depth, reader, target, padding) for reader in extent.contractions)
     before, after = tensor.shape[:k], tensor.shape[k + 1 :]
-    if any(n != 1 for n in after) or all(n == 1 for n in before):
+    has_rows = all(n == 1 for n in after) and any(n != 1 for n in before)
+    if padding == "always":
+        return Choice(zeros, target.cache_line // size * has_rows, "padding is forced")
+    gap, reasons = 0, ["an instruction takes several steps of k at once"] * bool(zeros)
+    row_bytes = (depth + zeros) * size
+    # Most strides are harmless for any tile, which saves looking at the readers.
+    if has_rows and _crowds_a_set(row_bytes, _most_rows(target), target):
+        rows = max(_rows_read_together(reader, target) for reader in extent.contractions)
+        if _crowds_a_set(row_bytes, rows, target):
+            gap = (-row_bytes % target.cache_line + target.cache_line) // size
+            reasons.append(f"rows {row_bytes} bytes apart would share cache sets")
+    if zeros + gap > max_extra_memory * depth:
+        return Choice(reason=f"padding would add {(zeros + gap) / depth:.0%} to its memory")
+    return Choice(zeros, gap, "; ".join(reasons) or "the kernel reads it as fast without padding")
+
+
+def copies_pay(extent: Extent, copies: int, target: Target, padding: Padding) -> bool:
+    """A gap gains less than a copy costs. Zeros that spare a kernel a gather can gain more."""
+    if _obstacle(extent, target, padding):
+        return False
+    if padding == "always":
+        return True
+    if not target.vectors or not choose_padding(extent, target, padding).zeros:
+        return False
+    return sum(map(_reuse, extent.contractions)) >= copies * _REUSE_THAT_PAYS_FOR_A_COPY
+
+
+def _obstacle(extent: Extent, target: Target, padding: Padding) -> str | None:
+    tensor, k_dims = extent.values[0].type, extent.encoding.reduction_dims
+    if padding == "never":
+        return "padding is off"
+    if not extent.contractions or not k_dims or 0 in tensor.shape:
+        return "nothing is summed"
+    if tensor.is_dynamic_dim(k_dims[-1]):
+        return "k is dynamic"
+    if target.driver == "vulkan" and any(producer(op.source, *RESHAPES) for op in extent.sets):
+        return "IREE's Vulkan kernels cannot reshape and pad at once"
+    return None
+
+
+def _zeros(depth: int, reader: Reader, target: Target, padding: Padding) -> int:
+    """Up to what one instruction takes of k. They need zeros in the other operand too."""
+    contraction, number = reader
+    can_write = target.driver != "vulkan"  # IREE's SPIR-V back end fails on a pad
+    if not can_write or not all(encoding_of(value.type) for value in contraction.inputs):
         return 0
-    size = element_bytes(tensor.element_type)
-    conflicts = (tensor.shape[k] + zeros) * size % target.conflict_stride == 0
-    if target.vectors and not isinstance(tensor.element_type, ir.F32Type):
-        conflicts = False  # measured only for kpad's own CPU kernels
-    return target.cache_line // size if conflicts or padding == "always" else 0
+    narrowest = min(element_bytes(element_type(value)) for value in contraction.inputs)
+    tile = max(target.k_tile_bytes // narrowest, _FORCED_K_TILE if padding == "always" else 1)
+    has_short_runs = depth < _SHORT_RUN and len(contraction.reductions) > 1
+    if target.vectors and narrowest == 1 and has_short_runs and is_native(contraction.op):
+        roles = roles_of(contraction, Shapes())
+        tile = max(tile, WORD if roles and roles.lhs == number else 1)
+    return -depth % tile
+
+
+def _crowds_a_set(row_bytes: int, rows: int, target: Target) -> bool:
+    # From the middle of a line, so that rows just short of a whole way also count.
+    lines = {(row * row_bytes + target.cache_line // 2) // target.cache_line for row in range(rows)}
+    sets = Counter(line % (target.conflict_stride // target.cache_line) for line in lines)
+    return max(sets.values()) > _FREE_WAYS
+
+
+def _most_rows(target: Target) -> int:
+    vectors = target.vectors
+    return max(vectors.lanes, vectors.tile_rows) if vectors else _GPU_TILE_ROWS
+
+
+def _rows_read_together(reader: Reader, target: Target) -> int:
+    """A tile's rows of the left operand, or those of the right that are transposed at once."""
+    (contraction, number), shapes, vectors = reader, Shapes(), target.vectors
+    roles = roles_of(contraction, shapes)
+    if vectors and not (roles and roles.rows and is_native(contraction.op)):
+        return 1
+    most = _GPU_TILE_ROWS
+    if vectors and roles:
+        most = vectors.tile_rows if number == roles.lhs else vectors.lanes
+    own = contraction.loops_of(number) - contraction.loops_of(1 - number)
+    return max(1, min(most, _trips(contraction, own, shapes)))
+
+
+def _reuse(reader: Reader) -> int:
+    contraction, number = reader
+    others = set(range(contraction.loop_count)) - contraction.loops_of(number)
+    return _trips(contraction, others, Shapes())
+
+
+def _trips(contraction: Structured, loops: set[int], shapes: Shapes) -> int:
+    sizes = shapes.of_loops(contraction)
+    return prod(n if isinstance(n, int) else _TYPICAL_SIZE for n in (sizes[i] for i in loops))

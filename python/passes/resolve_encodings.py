@@ -14,7 +14,7 @@ from kpad.ir.structured import loop_symbol
 from kpad.passes.base import Compilation, Padding, Pass
 from kpad.passes.encoded_values import Extent, find_extents
 from kpad.passes.notes import notes_of, set_note
-from kpad.passes.padding_cost import choose_padding
+from kpad.passes.padding_cost import MAX_EXTRA_MEMORY, choose_padding
 from kpad.targets import find_target
 from kpad.weights import Weights
 
@@ -27,6 +27,7 @@ class ResolveEncodings(Pass):
 
     target: str = "cpu"
     padding: Padding = "auto"
+    max_extra_memory: float = MAX_EXTRA_MEMORY
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         find_target(self.target)  # a wrong name is an error even if nothing is encoded
@@ -40,7 +41,8 @@ class ResolveEncodings(Pass):
                 extent.reencode(encoding)
 
     def _resolve(self, extent: Extent, weights: Weights) -> Encoding:
-        choice = choose_padding(extent, find_target(self.target), self.padding)
+        target = find_target(self.target)
+        choice = choose_padding(extent, target, self.padding, self.max_extra_memory)
         layout = Layout(extent.encoding.reduction_dims, choice.zeros, choice.gap)
         reason = choice.reason
         if panel := _panel(extent, weights):

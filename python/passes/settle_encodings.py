@@ -57,7 +57,7 @@ class SettleEncodings(Pass):
         if not loose and not exits:
             return None
         extent.note(BLOCKED + (_why_unfused(loose[0]) if loose else _needs_plain(exits[0])))
-        copies = [*(set_op.op for set_op in loose), *exits]
+        copies = len(loose) + len(exits)
         can_copy = all(enclosing_region(set_op.op) is None for set_op in loose)
         if not can_copy or not copies_pay(extent, copies, find_target(self.target), self.padding):
             return extent.drop()

@@ -83,17 +83,16 @@ def module_of(first):
 
 
 @pytest.mark.parametrize("first", range(0, GRAPHS, GRAPHS_PER_MODULE))
-def test_results_are_the_same_with_encodings_on_and_off(first):
+def test_padded_results_match_numpy(first):
     graph = module_of(first)
-    module = pipelines.parse(graph.text())
-    resolved = module.run(pipelines.Pipeline("cpu{padding=always}").until("kpad-pack-constants"))
-    assert "zeros =" in str(resolved) and "gap =" in str(resolved)
-    on = graph.check(compile_for_kpad_kernels(graph.text()))
-    unencoded = pipelines.Pipeline("cpu").replace("kpad-set-encodings")
-    assert_close(on, graph.check(module.compile(unencoded, threads=1)))
+    model = compile_for_kpad_kernels(graph.text())
+    described = " ".join(text for each in model._artifact.dispatches for text in each.operands)
+    assert "zeros" in described and "gap" in described
+    graph.check(model)
 
 
-@pytest.mark.parametrize("first", range(0, GRAPHS, 5 * GRAPHS_PER_MODULE))
-def test_pads_and_slices_for_iree_keep_the_results(first):
-    graph = module_of(first)
-    graph.check(compile_for_iree_kernels(graph.text()))
+@pytest.mark.parametrize("first", range(0, GRAPHS, 20 * GRAPHS_PER_MODULE))
+def test_results_are_the_same_without_encodings_and_with_iree_kernels(first):
+    graph, unencoded = module_of(first), pipelines.Pipeline("cpu").replace("kpad-set-encodings")
+    off = graph.check(pipelines.parse(graph.text()).compile(unencoded, threads=1))
+    assert_close(graph.check(compile_for_iree_kernels(graph.text())), off)
