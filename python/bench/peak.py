@@ -1,4 +1,4 @@
-"""The machine's f32 multiply-add rate, measured with a loop that does nothing else."""
+"""One core's f32 multiply-add rate, measured with a loop that does nothing else."""
 
 import time
 
@@ -14,25 +14,25 @@ _STEPS = 2_000_000
 _TRIALS = 12
 
 
-def measure_peak_flops(threads: int) -> float:
+def measure_peak_flops() -> float:
     # Enough independent sums to cover the latency of every FMA unit, within the register file.
     if "avx512f" in host_cpu_features():
         lanes, sums = 16, 24
     else:
         lanes, sums = (4, 24) if host_architecture() == "aarch64" else (8, 12)
-    module = run_iree_compile(_fma_loop(threads, sums, lanes), HOST_FLAGS)
-    session = Session(get_device("local", threads), module, "main", {}, [np.dtype(np.float32)])
-    start_values = np.full((threads, sums + 1, lanes), 0.5, np.float32)
+    module = run_iree_compile(_fma_loop(sums, lanes), HOST_FLAGS)
+    session = Session(get_device("local", 1), module, "main", {}, [np.dtype(np.float32)])
+    start_values = np.full((sums + 1, lanes), 0.5, np.float32)
     best = float("inf")
     for _ in range(_TRIALS):
         start = time.perf_counter()
         session([start_values])
         best = min(best, time.perf_counter() - start)
-    return 2 * _STEPS * sums * lanes * threads / best
+    return 2 * _STEPS * sums * lanes / best
 
 
-def _fma_loop(workgroups: int, sums: int, lanes: int) -> str:
-    shape, vector = f"<{workgroups}x{sums + 1}x{lanes}xf32>", f"vector<{lanes}xf32>"
+def _fma_loop(sums: int, lanes: int) -> str:
+    shape, vector = f"<{sums + 1}x{lanes}xf32>", f"vector<{lanes}xf32>"
     types = ", ".join([vector] * sums)
 
     def each(line: str, count: int = sums, between: str = "\n") -> str:
@@ -41,9 +41,8 @@ def _fma_loop(workgroups: int, sums: int, lanes: int) -> str:
     return f"""
 stream.executable private @peak {{
   stream.executable.export public @loop workgroups() -> (index, index, index) {{
-    %count = arith.constant {workgroups} : index
     %one = arith.constant 1 : index
-    stream.return %count, %one, %one : index, index, index
+    stream.return %one, %one, %one : index, index, index
   }}
   builtin.module {{
     func.func @loop(%in_binding: !stream.binding, %out_binding: !stream.binding) {{
@@ -51,14 +50,13 @@ stream.executable private @peak {{
       %steps = arith.constant {_STEPS} : index
       %in = stream.binding.subspan %in_binding[%c0] : !stream.binding -> memref{shape}
       %out = stream.binding.subspan %out_binding[%c0] : !stream.binding -> memref{shape}
-      %id = stream.dispatch.workgroup.id[0] : index
-      {each(f"%v@ = vector.load %in[%id, %c@, %c0] : memref{shape}, {vector}", sums + 1)}
+      {each(f"%v@ = vector.load %in[%c@, %c0] : memref{shape}, {vector}", sums + 1)}
       %sum:{sums} = scf.for %step = %c0 to %steps step %c1
           iter_args({each("%s@ = %v@", between=", ")}) -> ({types}) {{
         {each(f"%t@ = vector.fma %v{sums}, %v{sums}, %s@ : {vector}")}
         scf.yield {each("%t@", between=", ")} : {types}
       }}
-      {each(f"vector.store %sum#@, %out[%id, %c@, %c0] : memref{shape}, {vector}")}
+      {each(f"vector.store %sum#@, %out[%c@, %c0] : memref{shape}, {vector}")}
       return
     }}
   }}

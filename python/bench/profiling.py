@@ -1,4 +1,7 @@
-"""Time per dispatch, from IREE's own profiler, which only its command-line tools can turn on."""
+"""Time per dispatch, from IREE's own profiler, which only its command-line tools can turn on.
+
+Those tools do not have kpad's thread team, so a profile is always of one thread.
+"""
 
 import json
 import statistics
@@ -17,7 +20,6 @@ from kpad.errors import Error
 from kpad.program import Dispatch, input_dim_name
 from kpad.runtime.arrays import bytes_of
 from kpad.runtime.artifact import Artifact
-from kpad.runtime.devices import driver_name, worker_flags
 from kpad.runtime.feeds import FeedChecker
 from kpad.runtime.native import tool
 from kpad.runtime.session import parameter_index
@@ -35,14 +37,11 @@ class DispatchTime:
     nodes: tuple[str, ...]  # empty for a dispatch that IREE formed
     operands: tuple[str, ...]
     flops: int
-    workgroups: int
-    seconds: float  # the median, from its first workgroup's start to its last one's end
-    busy_seconds: float  # summed over its workgroups
+    seconds: float  # the median
 
 
 @dataclass(frozen=True)
 class Profile:
-    threads: int
     peak_flops: float
     span_seconds: float  # from the first dispatch's start to the last one's end
     dispatches: tuple[DispatchTime, ...]  # in the order of execution
@@ -68,32 +67,30 @@ class Profile:
         ]
         if groups:
             rows.append(["all", "", *self._figures(self.dispatches)])
-        header = ["kernel", "first nodes", "calls", "ms", "share", "GFLOP/s", "of peak", "busy"]
+        header = ["kernel", "first nodes", "calls", "ms", "share", "GFLOP/s", "of peak"]
         return (
             f"{markdown_table(header, rows, text_columns=2)}\n\n"
-            f"The measured FMA peak is {self.peak_flops / 1e9:.1f} GFLOP/s. "
-            f"The dispatches span {milliseconds(self.span_seconds)} ms."
+            f"On one thread, whose measured FMA peak is {self.peak_flops / 1e9:.1f} GFLOP/s, "
+            f"the dispatches span {milliseconds(self.span_seconds)} ms."
         )
 
     def _figures(self, group: Sequence[DispatchTime]) -> list[str]:
         seconds = _seconds(group)
         rate = sum(dispatch.flops for dispatch in group) / seconds
-        busy = sum(dispatch.busy_seconds for dispatch in group) / (seconds * self.threads)
         return [
             str(len(group)),
             milliseconds(seconds),
             f"{seconds / _seconds(self.dispatches):.1%}",
             f"{rate / 1e9:.1f}" if rate else "-",
             f"{rate / self.peak_flops:.0%}" if rate else "-",
-            f"{busy:.0%}",
         ]
 
 
-def profile(artifact: Artifact, feeds: Feeds, threads: int) -> Profile:
+def profile(artifact: Artifact, feeds: Feeds) -> Profile:
     if artifact.driver != "local":
         raise Error(f"--profile measures CPU kernels, and this model is for {artifact.target}")
     arguments = FeedChecker(artifact.signature.inputs, artifact.weight).arguments(feeds)
-    calls = _split_calls(_record(artifact, arguments, threads))[_WARM_UP_CALLS:]
+    calls = _split_calls(_record(artifact, arguments))[_WARM_UP_CALLS:]
     sizes = {
         input_dim_name(position, axis): size
         for position, argument in enumerate(arguments)
@@ -117,16 +114,14 @@ def profile(artifact: Artifact, feeds: Feeds, threads: int) -> Profile:
                 dispatch.nodes,
                 dispatch.operands,
                 flops if isinstance(flops, int) else 0,
-                events[0]["tile_count"],
                 max(1, statistics.median(event["duration_ns"] for event in events)) / 1e9,
-                statistics.median(event["tile_duration_sum_ns"] for event in events) / 1e9,
             )
         )
     span = statistics.median(map(_span_seconds, calls))
-    return Profile(threads, measure_peak_flops(threads), span, tuple(times))
+    return Profile(measure_peak_flops(), span, tuple(times))
 
 
-def _record(artifact: Artifact, arguments: Sequence[Array], threads: int) -> list[dict[str, Any]]:
+def _record(artifact: Artifact, arguments: Sequence[Array]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory(prefix="kpad-profile-") as name:
         folder = Path(name)
         (folder / "module.vmfb").write_bytes(artifact.module.data)
@@ -143,9 +138,8 @@ def _record(artifact: Artifact, arguments: Sequence[Array], threads: int) -> lis
             "iree-benchmark-module",
             "--module=module.vmfb",
             f"--function={artifact.signature.entry}",
-            f"--device={driver_name('local', threads)}",
+            "--device=local-sync",
             "--device_allocator=caching",
-            *worker_flags(threads),
             *flags,
             f"--benchmark_min_time={_CALLS}x",
             "--device_profiling_mode=host-execution,executable-metadata",

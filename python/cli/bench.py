@@ -46,7 +46,7 @@ def main(arguments: Namespace) -> None:
             progress("profiling")
             from kpad.bench.profiling import profile
 
-            measured = profile(artifact, feeds, threads)
+            measured = profile(artifact, feeds)
             text += f"\n\n{measured.to_text()}"
             data["profile"] = measured.to_json()
     print(text)

@@ -17,7 +17,7 @@ def _cpu(name: str, cpu: str, features: tuple[str, ...], vectors: VectorUnit) ->
         f"--iree-llvmcpu-target-cpu-features={','.join(f'+{name}' for name in features)}",
         f"--iree-llvmcpu-stack-allocation-limit={KERNEL_STACK_BYTES}",
     )
-    return Target(name, "local", flags, 64, 1024, 1, vectors, architecture, features)
+    return Target(name, "local", flags, 64, 4096, 1, vectors, architecture, features)
 
 
 def _gpu(name: str, driver: str, *flags: str) -> Target:
