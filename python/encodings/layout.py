@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from kpad.encodings import exact_codes
 from kpad.encodings.quantization import (
     GROUP,
     ROW_GROUP_BYTES,
@@ -20,7 +21,7 @@ from kpad.symbolic import Dim, ceildiv, linearize
 from kpad.weights import Array
 
 NARROW_FLOATS = {"bf16": np.dtype(ml_dtypes.bfloat16), "f16": np.dtype(np.float16)}
-GROUP_BITS = {"int8": 8, "int4": 4}
+GROUP_BITS = {"int8": 8, "int4": 4, exact_codes.STORAGE: 4}
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ class Layout:
         return GROUP_BITS.get(self.storage, 0)
 
     @property
+    def has_zero_points(self) -> bool:
+        return self.storage == exact_codes.STORAGE
+
+    @property
     def k_unit(self) -> int:
         """The padded k is a multiple of this."""
         return GROUP if self.bits else self.k_tile or 1
@@ -64,8 +69,7 @@ class Layout:
             padded[self.k_dims[-1]] //= self.k_unit
         if self.panel:
             strips = ceildiv(padded[self.panel_dim], self.panel)
-            block = block_bytes(self.bits, self.panel) if self.bits else self.panel * self.k_unit
-            return self._in_panels(padded, strips, block)
+            return self._in_panels(padded, strips, self._block_size())
         if self.bits:
             padded[self.k_dims[-1]] *= ROW_GROUP_BYTES
         return padded
@@ -104,14 +108,19 @@ class Layout:
             *(array.shape[n] for n in order[:-1]), -1, self.panel
         )
         units = np.moveaxis(strips, -2, -2 - len(self.k_dims)).reshape(-1, self.k_unit, self.panel)
-        packed = quantize(units, self.bits) if self.bits else units.swapaxes(1, 2)
+        if self.has_zero_points:
+            packed = exact_codes.to_blocks(units)
+        else:
+            packed = quantize(units, self.bits) if self.bits else units.swapaxes(1, 2)
         return np.ascontiguousarray(packed).reshape(shape)
 
     def unpack(self, storage: Array, shape: Sequence[int]) -> Array:
         """The elements of a constant of this shape, without the padding."""
         if self.panel:
             units: Array = storage.reshape(-1, storage.shape[-1])
-            if self.bits:
+            if self.has_zero_points:
+                units = exact_codes.from_blocks(units, self.panel)
+            elif self.bits:
                 units = dequantize(units, self.bits, self.panel)
             else:
                 units = units.reshape(-1, self.panel, self.k_unit).swapaxes(1, 2)
@@ -122,6 +131,12 @@ class Layout:
             storage = columns_last.transpose(np.argsort([*others, *self.k_dims, self.panel_dim]))
         elements = storage[tuple(map(slice, shape))]
         return np.ascontiguousarray(elements, np.float32 if self.storage else None)
+
+    def _block_size(self) -> int:
+        """Of one `k_unit` of a panel."""
+        if self.has_zero_points:
+            return exact_codes.block_bytes(self.panel)
+        return block_bytes(self.bits, self.panel) if self.bits else self.panel * self.k_unit
 
     def _lengthened(self, shape: Sequence[Dim], extra: int) -> list[Dim]:
         return [size + extra * (axis in self.k_dims[-1:]) for axis, size in enumerate(shape)]

@@ -1,50 +1,111 @@
-"""Multiplies activations by weights where both are quantized in groups along k."""
+"""Multiplies by weights that are quantized in groups along k."""
 
 from collections.abc import Callable
 
 from iree.compiler import ir
 
 from kpad.encodings.quantization import GROUP, WORD
-from kpad.kernels.builder import Values
+from kpad.kernels.builder import SCALAR, Values
 from kpad.kernels.dots import SIGN_BITS, Dots
 from kpad.kernels.memory import Buffer
 from kpad.kernels.runs import Run
+from kpad.kernels.tiles import multiply_add
 from kpad.kernels.values import type_of
 from kpad.symbolic import Dim
 
 
 def add_groups(run: Run, sums: Buffer, places: list[Dim]) -> None:
-    """Sums each group in integers, and adds it with its two scales to `sums`.
+    """Sums each group by itself, and adds it with its scales to `sums`.
 
-    Those stay in memory, which leaves all registers to the integers.
+    Those stay in memory, which leaves all registers to the group.
     """
-    b, tag, problem = run.b, run.tag, run.problem
+    b, problem, width = run.b, run.problem, run.tag.lanes
+    assert problem.weights is not None
     rows, address = run.row_addresses(), run.panel_addresses()
-    assert rows is not None and problem.activations is not None and problem.weights is not None
-    activations, weights = problem.activations.buffer, problem.weights.buffer
-    first_scale = tag.panel * GROUP * problem.weights.layout.bits // 8
-    loads = _loads_in_group(problem.weights.layout.bits)
+    activations, loads = problem.activations, _loads_in_group(problem.weights.layout.bits)
     prefetch = run.prefetcher(1, loads)
     with b.loop(run.length) as group:
-        starts = [rows(row, group) for row in range(run.rows)]
-        totals = iter(
-            zip(
-                _integer_sums(run, starts, address(group), lambda n: prefetch(group * loads + n)),
-                places,
-                strict=True,
-            )
+
+        def ahead(load: Dim) -> None:
+            prefetch(group * loads + load)
+
+        block, starts = address(group), list[Dim]()
+        if rows and activations and activations.layout.bits:
+            starts = [rows(row, group) for row in range(run.rows)]
+            totals = _integer_sums(run, starts, block, ahead)
+        else:
+            totals = _float_sums(run, group, block, ahead)
+        scales, results = _scales(run, block), iter(zip(totals, places, strict=True))
+        zeros = (
+            _zero_points(run, block) if starts and problem.weights.layout.has_zero_points else []
         )
-        halves = type_of(b.i16, tag.lanes)
-        scales = [
-            b.from_bf16(weights.load_as(halves, address(group) + first_scale + 2 * column))
-            for column in range(0, tag.panel, tag.lanes)
-        ]
-        for start in starts:
-            row_scale = b.splat(activations.load_as(b.f32, start + GROUP), tag.lanes)
-            for scale, (total, place) in zip(scales, totals, strict=False):
-                scaled = b.multiply(b.convert("arith.sitofp", total, b.f32), scale)
-                before = sums.load_vector(place, tag.lanes)
-                sums.store_as(b.fma(scaled, row_scale, before), place, keep=run.rows > 2)
+        for row in range(run.rows):
+            for vector, scale in enumerate(scales):
+                total, place = next(results)
+                if starts and activations:
+                    total = b.convert("arith.sitofp", total, b.f32)
+                    if zeros:  # the sums took 8 for the zero point
+                        correction = activations.buffer.load_as(b.i32, starts[row] + GROUP + 4)
+                        minus_sum = b.multiply(
+                            b.convert("arith.sitofp", correction, b.f32), 1 / 128
+                        )
+                        total = b.fma(b.subtract(zeros[vector], 8.0), minus_sum, total)
+                    total = b.multiply(
+                        total, activations.buffer.load_as(b.f32, starts[row] + GROUP)
+                    )
+                updated = b.fma(total, scale, sums.load_vector(place, width))
+                sums.store_as(updated, place, keep=run.rows > 2)
+
+
+def _scales(run: Run, block: Dim) -> Values:
+    b, tag, weights = run.b, run.tag, run.problem.weights
+    assert weights is not None
+    first, columns = (
+        block + tag.panel * GROUP * weights.layout.bits // 8,
+        range(0, tag.panel, tag.lanes),
+    )
+    if weights.layout.has_zero_points:
+        return [weights.buffer.load_as(type_of(b.f32, tag.lanes), first + 4 * n) for n in columns]
+    return [
+        b.from_bf16(weights.buffer.load_as(type_of(b.i16, tag.lanes), first + 2 * n))
+        for n in columns
+    ]
+
+
+def _zero_points(run: Run, block: Dim) -> Values:
+    b, tag, weights = run.b, run.tag, run.problem.weights
+    assert weights is not None
+    first = block + tag.panel * (GROUP // 2 + 4)
+    points = (
+        weights.buffer.load_vector(first + n, tag.lanes) for n in range(0, tag.panel, tag.lanes)
+    )
+    return [b.convert("arith.uitofp", vector, b.f32) for vector in points]
+
+
+def _float_sums(run: Run, group: Dim, block: Dim, ahead: Callable[[Dim], None]) -> Values:
+    """For f32 activations. A code becomes a float as the low bits of 2 ** 23."""
+    b, tag, weights = run.b, run.tag, run.problem.weights
+    assert weights is not None
+    origins = [b.add(zero, 2.0**23) for zero in _zero_points(run, block)]
+
+    def step(load: Dim, totals: Values) -> Values:
+        ahead(load)
+        first, kind = block + load * tag.panel * WORD, type_of(b.i32, tag.lanes)
+
+        def left(row: int, k: Dim) -> ir.Value:
+            return run.evaluator.element(*run.left(row, group, load * 2 * WORD + k), SCALAR)
+
+        def right(k: Dim, vector: int) -> ir.Value:
+            words = weights.buffer.load_as(kind, first + vector * tag.lanes * WORD)
+            shift = b.convert("arith.index_cast", b.index(k % WORD * 8 + k // WORD * 4), b.i32)
+            codes = b.apply("arith.andi", b.apply("arith.shrui", words, shift), 15)
+            bits = b.apply("arith.ori", codes, 0x4B000000)
+            return b.subtract(b.convert("arith.bitcast", bits, b.f32), origins[vector])
+
+        return multiply_add(b, totals, tag.tile_vectors, 2 * WORD, left, right)
+
+    zeros = [b.constant(0, b.f32, tag.lanes)] * (run.rows * tag.tile_vectors)
+    return b.fold(_loads_in_group(4), zeros, step)
 
 
 def _loads_in_group(bits: int) -> int:

@@ -3,7 +3,8 @@ from typing import get_args
 
 from iree.compiler import ir
 
-from kpad.encodings import Layout, ResolvedMatmulK, SetEncodingOp, encoded_type
+from kpad.encodings import Layout, ResolvedMatmulK, SetEncodingOp, encoded_type, exact_codes
+from kpad.encodings.layout import GROUP_BITS
 from kpad.encodings.quantization import GROUP, WORD
 from kpad.errors import Error
 from kpad.ir.constants import constant_loader
@@ -65,10 +66,13 @@ class ChooseStorage(Pass):
             twins = tables.equal_to(array)
             is_head = bool(twins) or _is_returned(region.result)
             layout = self._choose(layout, array, contraction, roles.lhs, tag, is_head)
+            if twins and layout.has_zero_points:  # a table of such codes cannot be looked up in
+                twins = []
             if layout.k_unit > 1:
                 layout = replace(layout, zeros=-array.shape[layout.k_dims[-1]] % layout.k_unit)
                 set_tag(region, rescheduled_for(tag, layout))
-                if layout.storage:
+                is_exact = layout.has_zero_points and self.precision not in GROUP_BITS
+                if layout.storage and not is_exact:
                     storage = "int8" if layout.bits else layout.storage
                     wanted[contraction.op.result, roles.lhs] = Layout(
                         (), layout.zeros, storage=storage
@@ -89,12 +93,20 @@ class ChooseStorage(Pass):
         if array.dtype != "float32":
             return layout
         deep = array.shape[layout.k_dims[-1]] >= GROUP and can_store_activations(op, lhs)
-        if self.precision in ("int8", "int4") and deep:
+        narrow = exact_storage(array) if self.precision == "f32" else ""
+        if (
+            deep
+            and len(layout.k_dims) == 1
+            and not narrow
+            and exact_codes.are_codes(array, layout.k_dims[-1])
+        ):
+            return replace(layout, storage=exact_codes.STORAGE)
+        if self.precision in GROUP_BITS and deep:
             # Nothing averages out the errors of a model's last product.
             return replace(layout, storage="int8" if is_head else self.precision)
         if self.precision == "bf16":
             return replace(layout, storage="bf16", k_tile=2 * (deep and tag.has("bf16")))
-        return replace(layout, storage="f16" if self.precision == "f16" else exact_storage(array))
+        return replace(layout, storage="f16" if self.precision == "f16" else narrow)
 
 
 def _is_returned(value: ir.Value) -> bool:
