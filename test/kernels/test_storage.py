@@ -7,6 +7,7 @@ from onnx_text import check, inputs_for, parse
 from support import assert_close, run_onnxruntime
 
 import kpad
+from kpad.encodings import Layout, exact_codes
 
 TIED = """int64[S] ids { x = Gather(E, ids) n = LayerNormalization(x, G) a = MatMul(n, W)
     g = Gelu(a) b = MatMul(g, V) t = Transpose(E) y = MatMul(b, t) }"""
@@ -71,3 +72,23 @@ def test_a_weight_that_does_not_fit_is_refused(weight, precision, cause):
     weights[0, 0] = weight
     with pytest.raises(kpad.Error, match=cause):
         kpad.compile(parse("float[2,64] x { y = MatMul(x, W) }", W=weights), precision=precision)
+
+
+@pytest.mark.parametrize("precision, tolerance", [("f32", 2e-6), ("int4", 1e-2)])
+def test_four_bit_weights_with_zero_points_stay_codes(precision, tolerance):
+    random = np.random.default_rng(0)
+    codes, zeros = random.integers(0, 16, (3, 32, 70)), random.integers(0, 16, (3, 1, 70))
+    codes[0, :, 0], codes[1, :, 1] = zeros[0, 0, 0], np.resize([9, 15], 32)
+    scales = random.normal(size=(3, 1, 70)).astype("f")
+    weights = ((codes - zeros).astype("f") * scales).reshape(96, 70)
+    model = parse("float[M,96] x { y = MatMul(x, W) }", W=weights)
+    compiled = kpad.compile(model, precision=precision)
+    assert compiled._artifact.dispatches[-1].operands[1].endswith("stored as uint4")
+    for rows in (1, 17):
+        x = random.normal(size=(rows, 96)).astype("f")
+        assert_close(compiled.run(None, {"x": x}), [x @ weights], tolerance)
+
+    layout = Layout((0,), panel=16, panel_dim=1, storage="uint4")
+    np.testing.assert_allclose(layout.unpack(layout.pack(weights), (96, 70)), weights, rtol=3e-7)
+    weights[40, 5] += 1e-4
+    assert not exact_codes.are_codes(weights, 0)
