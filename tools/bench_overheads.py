@@ -1,0 +1,79 @@
+"""Measures what kpad costs around its kernels: a call, and compiling a deeper model."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+import kpad
+from kpad.api import compile_artifact
+from kpad.bench.graph import Graph
+from kpad.bench.tables import markdown_table
+from kpad.runtime.native import rt
+
+_ROUNDS, _CALLS = 15, 2000
+_WIDTH = 256
+
+
+def call_overheads() -> str:
+    """IREE is called through its own Python API, with no copy in or out."""
+    import iree.runtime
+
+    graph = Graph()
+    graph.op("Relu", "x", name="y")
+    source, x = graph.model({"x": [16]}, {"y": [16]}), np.ones(16, np.float32)
+    config = iree.runtime.Config("local-sync")
+    module = rt.VmModule.copy_buffer(config.vm_instance, compile_artifact(source).module)
+    function = iree.runtime.load_vm_module(module, config).main
+    on_device, feeds = iree.runtime.asdevicearray(config.device, x), {"x": x}
+    one, two = (kpad.compile(source, threads=threads) for threads in (1, 2))
+    calls = {
+        "IREE, on a device array": lambda: function(on_device),
+        "kpad, 1 thread": lambda: one.run(None, feeds),
+        "kpad, 2 threads": lambda: two.run(None, feeds),
+    }
+    rounds = [
+        [timeit.timeit(call, number=_CALLS) for call in calls.values()] for _ in range(_ROUNDS)
+    ]
+    medians = (statistics.median(times) / _CALLS for times in zip(*rounds, strict=True))
+    rows = [[name, f"{seconds * 1e6:.1f}"] for name, seconds in zip(calls, medians, strict=True)]
+    return markdown_table(["call of a one-op model", "µs"], rows)
+
+
+def compile_cost(layers: int, folder: Path) -> list[str]:
+    graph, x = Graph(), "x"
+    for layer in range(layers):
+        normal = graph.op("LayerNormalization", x, graph.random(_WIDTH))
+        wide = graph.op("Gelu", graph.linear(normal, _WIDTH, 4 * _WIDTH, f"up{layer}"))
+        name = "y" if layer == layers - 1 else f"x{layer}"
+        x = graph.op("Add", x, graph.linear(wide, 4 * _WIDTH, _WIDTH, f"down{layer}"), name=name)
+    onnx.save(graph.model({"x": ["m", _WIDTH]}, {"y": ["m", _WIDTH]}), folder / "model.onnx")
+    command = [sys.executable, "-m", "kpad.cli.main", "compile", "model.onnx"]
+    start = timeit.default_timer()
+    process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit("kpad compile failed")
+    return [str(layers), f"{timeit.default_timer() - start:.1f}", f"{usage.ru_maxrss / 1e3:.0f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", nargs="+", type=int, default=[12, 120])
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["KPAD_CACHE_DIR"] = str(Path(folder, "cache"))
+        print(call_overheads(), end="\n\n")
+        rows = [compile_cost(layers, Path(folder)) for layers in arguments.layers]
+    print(markdown_table(["layers", "compile s", "peak MB"], rows))
+
+
+if __name__ == "__main__":
+    main()
