@@ -2,8 +2,8 @@
 
     for each block of rows, and each block of columns:    shared among the workgroups
       for each block of k:
-        for each tile of rows, and each panel of columns:
-          sum over k in registers, prefetching the next block of weights
+        for each tile of rows:
+          for each panel of columns: sum over k in registers, prefetching the next block
           after the last block of k, apply the epilogue and write the result
 
 The left operand is read in place. The right one is read from panels: those that a constant was
@@ -11,6 +11,7 @@ packed into at compile time, or else a copy of the current block.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from kpad.encodings import Layout
@@ -52,9 +53,10 @@ class _Matmul:
         self.short = b.let(problem.rows // self.tiles)
         self.taller = b.let(problem.rows - self.short * self.tiles)
         self.tiles_in_block = max(1, tag.block_rows // tag.tile_rows)
-        kept = 1 if self.depth.count == 1 else self.tiles_in_block * tag.block_panels
+        self.width = tag.block_panels * tag.panel
+        kept = 1 if self.depth.count == 1 else self.tiles_in_block
         self.sums = Buffer.on_stack(
-            b, kept * tag.tile_rows * tag.panel, element_type(problem.op.init)
+            b, kept * tag.tile_rows * self.width, element_type(problem.op.init)
         )
         self.copies: Condition = not self.layout.panel
         if self.layout.storage and problem.unit == 1:
@@ -73,20 +75,15 @@ class _Matmul:
             base = b.let(tiles * row_block // row_blocks)
             first, stop = share.of(b.let(tiles * (row_block + 1) // row_blocks - base))
             first_panel = column_block * tag.block_panels
-            panel_count: Dim = tag.block_panels
-            if panels % tag.block_panels != 0:
-                panel_count = b.let(minimum(panel_count, panels - first_panel))
             with b.when(b.less(first, stop)), b.loop(self.depth.count) as depth_block:
                 block = self.depth.block(b, depth_block)
                 if self.copies is not False:
                     with b.when(self.copies):
                         self._copy_block(batch, first_panel, block)
-                with b.loop(count := b.let(stop - first)) as number, b.loop(panel_count) as local:
+                with b.loop(count := b.let(stop - first)) as number:
                     index = b.let(base + first + number)
                     row = b.let(index * self.short + minimum(index, self.taller))
-                    self._tile(
-                        Tile(batch, row, first_panel + local, local, block, number, count), index
-                    )
+                    self._tile(Tile(batch, row, first_panel, 0, block, number, count), index)
 
     def _tile(self, tile: Tile, index: Dim) -> None:
         b, tag = self.b, self.tag
@@ -95,13 +92,11 @@ class _Matmul:
             height = b.let(height + minimum(index + 1, self.taller) - minimum(index, self.taller))
             if isinstance(self.short, int):
                 heights = range(self.short + 1, self.short - 1, -1)
-        slot: Dim = 0
-        if self.depth.count != 1:
-            slot = (tile.number * tag.block_panels + tile.local_panel) * tag.tile_rows * tag.panel
+        slot = 0 if self.depth.count == 1 else tile.number * tag.tile_rows * self.width
         is_last = b.less(self.depth.count, tile.block.number + 2)
         with b.when(is_last):
             self._prefetch_epilogue(tile, height)
-        accumulate = partial(self._accumulate, tile, slot)
+        accumulate = partial(self._each_panel, tile, slot)
         if isinstance(self.copies, bool):
             b.switch(height, heights, partial(accumulate, self.copies))
         else:
@@ -113,9 +108,24 @@ class _Matmul:
         with b.when(is_last):
             self._finish(tile, height, slot)
 
+    def _each_panel(self, first: Tile, slot: Dim, from_copy: bool, rows: int) -> None:
+        b, tag, panels = self.b, self.tag, ceildiv(self.problem.columns, self.tag.panel)
+        count: Dim = tag.block_panels
+        if panels % count != 0:
+            count = b.let(minimum(count, panels - first.panel))
+        free_registers(b, tag.lanes)
+        with b.loop(count) as local:
+            tile = replace(first, panel=first.panel + local, local_panel=local)
+            self._accumulate(tile, slot + local * tag.panel, from_copy, rows)
+        free_registers(b, tag.lanes)
+
     def _accumulate(self, tile: Tile, slot: Dim, from_copy: bool, rows: int) -> None:
         b, width = self.b, self.tag.lanes
-        places = [slot + n * width for n in range(rows * self.tag.tile_vectors)]
+        places = [
+            slot + row * self.width + column
+            for row in range(rows)
+            for column in range(0, self.tag.panel, width)
+        ]
         zeros = [b.constant(0, self.sums.element, width)] * len(places)
         run = partial(Run, self.evaluator, self.tag, self.problem, self.depth, tile, rows)
 
@@ -131,7 +141,6 @@ class _Matmul:
         def load() -> Values:
             return [self.sums.load_vector(place, width) for place in places]
 
-        free_registers(b, width)
         if self.layout.bits:
             with b.when(b.less(tile.block.number, 1)):
                 store(zeros)
@@ -140,7 +149,6 @@ class _Matmul:
         else:
             sums = b.choose(b.less(0, tile.block.number), load, zeros)
             store(b.fold(tile.block.runs, sums, add))
-        free_registers(b, width)
 
     def _prefetch_epilogue(self, tile: Tile, height: Dim) -> None:
         """The result's lines, and a residual's, arrive while the tile is being summed."""
@@ -155,7 +163,7 @@ class _Matmul:
             for binding, address in touched:
                 if stride_along(address, lanes.name) == 1 and symbols_of(row) & symbols_of(address):
                     first = substitute(address, {lanes.name: 0})
-                    for offset in range(0, tag.panel, CACHE_LINE // binding.buffer.element_bytes):
+                    for offset in range(0, self.width, CACHE_LINE // binding.buffer.element_bytes):
                         binding.buffer.prefetch(first + offset)
 
     def _finish(self, tile: Tile, height: Dim, slot: Dim) -> None:
@@ -164,24 +172,24 @@ class _Matmul:
         with b.loop(height) as row:
 
             def write(start: Dim, lanes: Lanes) -> None:
-                sums = self.sums.load_vector(slot + row * tag.panel + start - first, tag.lanes)
+                sums = self.sums.load_vector(slot + row * self.width + start - first, tag.lanes)
                 position = self.problem.result(
                     tile.batch, tile.first_row + row, start + lanes.index
                 )
                 self.evaluator.finish(self.problem.op, position, lanes, sums)
 
-            if columns % tag.panel == 0:
+            if columns % self.width == 0:
                 b.each_vector(
-                    tag.panel, tag.lanes, lambda start, lanes: write(first + start, lanes)
+                    self.width, tag.lanes, lambda start, lanes: write(first + start, lanes)
                 )
             else:
                 vector = tile.panel * tag.tile_vectors
-                b.each_vector(columns, tag.lanes, write, (vector, vector + tag.tile_vectors))
+                b.each_vector(columns, tag.lanes, write, (vector, vector + self.width // tag.lanes))
 
     def _copy_block(self, batch: Sequence[Dim], first_panel: Dim, block: DepthBlock) -> None:
         b, tag, problem = self.b, self.tag, self.problem
         first = first_panel * tag.panel
-        count: Dim = tag.block_panels * tag.panel
+        count: Dim = self.width
         columns = problem.columns
         if self.layout.panel:  # whole panels are stored, and need no mask
             columns = ceildiv(columns, tag.panel) * tag.panel

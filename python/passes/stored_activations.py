@@ -124,7 +124,7 @@ def _writes_whole_groups(region: ir.Operation, tag: KernelTag) -> bool:
         roles, walked = roles_of(contraction, shapes), contraction.op.result
         if roles is None or contraction.maps[-1][-1] != loop_symbol(roles.column):
             return False
-        if not attention and tag.panel % GROUP:
+        if not attention and tag.block_panels * tag.panel % GROUP:
             return False
     shape = shapes.of(walked)
     position = replaced(any_position(shape, "g"), len(shape) - 1, symbol("k", shape[-1]))
