@@ -50,8 +50,7 @@ def test_lower_precisions_need_no_dispatch_of_their_own(precision, tolerance):
     compiled = kpad.compile(model, precision=precision)
     for feeds in (ids(1), ids(40)):
         assert_close(compiled.run(None, feeds), run_onnxruntime(model, feeds), tolerance)
-    if "panels of 64" in compiled._artifact.dispatches[1].operands[1]:  # whole groups
-        assert len(compiled._artifact.dispatches) == 4
+    assert len(compiled._artifact.dispatches) == 4
 
 
 def test_a_quantized_convolution_and_a_shared_activation():
