@@ -47,9 +47,9 @@ class ChooseStorage(Pass):
             raise Error(f"unknown precision '{self.precision}'")
         tables = Tables(module, compilation.weights)
         wanted: dict[Reader, Layout] = {}
-        for region in find_ops(module, REGION):
-            if (tag := tag_of(region)) is None or tag.name != "matmul":
-                continue
+        tagged = ((region, tag_of(region)) for region in find_ops(module, REGION))
+        matmuls = [(region, tag) for region, tag in tagged if tag and tag.name == "matmul"]
+        for region, tag in matmuls:
             [contraction] = contractions_in(region)
             roles = roles_of(contraction, Shapes())
             assert roles is not None
@@ -64,7 +64,8 @@ class ChooseStorage(Pass):
             column = contraction.maps[roles.rhs].index(loop_symbol(roles.column))
             layout = Layout(encoding.reduction_dims, panel=tag.panel, panel_dim=column)
             twins = tables.equal_to(array)
-            is_head = bool(twins) or _is_returned(region.result)
+            # Nothing averages out the errors of a network's last product.
+            is_head = bool(twins) or (_is_returned(region.result) and len(matmuls) > 1)
             layout = self._choose(layout, array, contraction, roles.lhs, tag, is_head)
             if twins and layout.has_zero_points:  # a table of such codes cannot be looked up in
                 twins = []
@@ -102,10 +103,11 @@ class ChooseStorage(Pass):
         ):
             return replace(layout, storage=exact_codes.STORAGE)
         if self.precision in GROUP_BITS and deep:
-            # Nothing averages out the errors of a model's last product.
             return replace(layout, storage="int8" if is_head else self.precision)
         if self.precision == "bf16":
-            return replace(layout, storage="bf16", k_tile=2 * (deep and tag.has("bf16")))
+            return replace(
+                layout, storage="bf16", k_tile=2 * (deep and tag.has("bf16") and not is_head)
+            )
         return replace(layout, storage="f16" if self.precision == "f16" else narrow)
 
 
