@@ -3,7 +3,6 @@
 from onnx_ir import Value
 
 from kpad.autodiff.backward import Backward, differentiates
-from kpad.frontend.facts import Unsupported
 
 
 @differentiates("Softmax")
@@ -37,9 +36,9 @@ def _layer_norm(g: Backward, position: int) -> Value:
 
 
 @differentiates("BatchNormalization", "InstanceNormalization")
-def _channel_norm(g: Backward, position: int) -> Value:
-    if position > 2:
-        raise Unsupported("there is no rule for its running statistics")
+def _channel_norm(g: Backward, position: int) -> Value | None:
+    if position > 2 and g.attr("training_mode", 0):
+        return None  # the running statistics only pass through
     spatial = list(range(2, len(g.op.shape())))
 
     def per_channel(position: int) -> Value:
@@ -53,6 +52,9 @@ def _channel_norm(g: Backward, position: int) -> Value:
         inverse = _inverse_deviation(g, per_channel(4))
         unit = g.Mul(g.Sub(g[0], per_channel(3)), inverse)
         dx = g.Mul(g.dy, g.Mul(per_channel(1), inverse))
+        if position > 2:  # the mean, or the variance
+            slope = g.Neg(dx) if position == 3 else g.Mul(g.Mul(dx, unit), g.Mul(inverse, -0.5))
+            return g.ReduceSum(slope, [0, *spatial], keepdims=0)
     if position == 0:
         return dx
     return g.ReduceSum(g.Mul(g.dy, unit) if position == 1 else g.dy, [0, *spatial], keepdims=0)

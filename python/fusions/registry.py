@@ -9,6 +9,7 @@ from kpad.fusions.families import (
     norms,
     padding,
     quantized,
+    selection,
     shapes,
     splits,
 )
@@ -27,6 +28,7 @@ FAMILIES: dict[str, list[Rule]] = {
         matmul,
         horizontal,
         arithmetic,
+        selection,
         shapes,
         splits,
     )

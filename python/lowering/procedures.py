@@ -120,28 +120,26 @@ def run_procedure(
     b: Builder,
     body: Callable[..., None],
     inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor | Blank],
+    outputs: Sequence[Blank],
     instances: Dim = 1,
 ) -> list[Tensor]:
-    """`body` gets a `Buffer` for each input and output. An output `Tensor` is its first content."""
-    given = [*inputs, *(x for x in outputs if isinstance(x, Tensor))]
-    # IREE cannot bind a tensor that is known to be empty.
-    stand_ins = [filled(0, x.dtype, [1]) if 0 in x.shape else x for x in given]
-    operands = [arrange(b, x).value for x in stand_ins]
-    shapes = [(1,) if 0 in x.shape else tuple(x.shape) for x in outputs]
-    sizes = list(dict.fromkeys(d for x in (*given, *outputs) for d in x.shape if symbols_of(d)))
-    places = iter(range(len(sizes) + len(inputs), len(sizes) + len(given)))
-    tied = [next(places) if isinstance(x, Tensor) else -1 for x in outputs]
+    """`body` gets a `Buffer` for each input and output.
 
-    name = _define(b.module, body, sizes, inputs, outputs)
+    No input is updated in place: IREE lets two such updates of one computed constant share memory.
+    """
+    # IREE cannot bind a tensor that is known to be empty.
+    stand_ins = [filled(0, x.dtype, [1]) if 0 in x.shape else x for x in inputs]
+    shapes = [(1,) if 0 in x.shape else tuple(x.shape) for x in outputs]
+    tensors: list[Tensor | Blank] = [*inputs, *outputs]
+    sizes = list(dict.fromkeys(size for x in tensors for size in x.shape if symbols_of(size)))
+    name = _define(b.module, body, sizes, tensors)
     op = flow.DispatchOp(
         [tensor_type(shape, x.dtype) for shape, x in zip(shapes, outputs, strict=True)],
         [b.sizes.value(instances)],
         ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
-        [*b.dynamic(sizes), *operands],
+        [*b.dynamic(sizes), *(arrange(b, x).value for x in stand_ins)],
         [size for x in stand_ins for size in b.dynamic(x.shape)],
         [size for shape in shapes for size in b.dynamic(shape)],
-        tied_operands=ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), i) for i in tied]),
     )
     return [
         filled(0, x.dtype, x.shape)
@@ -155,8 +153,7 @@ def _define(
     module: ir.Operation,
     body: Callable[..., None],
     sizes: Sequence[Dim],
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor | Blank],
+    tensors: Sequence[Tensor | Blank],
 ) -> str:
     top, index = module.regions[0].blocks[0], ir.IndexType.get()
     name = f"{re.sub('[^a-zA-Z0-9]+', '_', body.__name__).strip('_')}_{len(top.operations)}"
@@ -167,18 +164,14 @@ def _define(
             stream.ReturnOp([block.arguments[0], index_constant(1), index_constant(1)])
         inner = ir.Operation.create("builtin.module", regions=1).regions[0].blocks.append()
         stream.ExecutableEndOp()
-    tensors = [*inputs, *outputs]
     kinds = [index] * len(sizes) + [ir.Type.parse("!stream.binding")] * len(tensors)
     block = func.FuncOp(name, (kinds, []), ip=ir.InsertionPoint(inner)).add_entry_block()
     known = {dim: Scalar(value, INDEX) for dim, value in zip(sizes, block.arguments, strict=False)}
-    # A dispatch binds its operands first, and then the results that are not operands.
-    order = sorted(range(len(tensors)), key=lambda place: isinstance(tensors[place], Blank))
-    bindings = dict(zip(order, list(block.arguments)[len(sizes) :], strict=True))
     with ir.InsertionPoint(block):
         buffers = []
-        for place, x in enumerate(tensors):
+        for x, binding in zip(tensors, list(block.arguments)[len(sizes) :], strict=True):
             shape = tuple(_index(d) if isinstance(d, int) else known[d] for d in x.shape)
-            buffers.append(Buffer(_flat_view(bindings[place], x.dtype, shape), x.dtype, shape))
+            buffers.append(Buffer(_flat_view(binding, x.dtype, shape), x.dtype, shape))
         body(*buffers)
         func.ReturnOp([])
     return name

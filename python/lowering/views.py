@@ -213,6 +213,10 @@ def reverse(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def insert(b: Builder, x: Tensor, part: Tensor, axis: int, start: Dim) -> Tensor:
     """`x` with a range of one axis replaced, in the form that can be done in place."""
+    if x.uniform is not None:  # IREE lets two updates of one computed constant share memory
+        amounts: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
+        amounts[axis] = (start, x.shape[axis] - start - part.shape[axis])
+        return pad(b, part, amounts, replace(x, shape=()))
     x = b.realize(x)
     corner = x.stored([start if other == axis else 0 for other in range(x.rank)])
     sizes = x.stored(part.shape)

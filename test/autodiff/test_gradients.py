@@ -47,7 +47,7 @@ OPS = [
     f"{IMAGE}, float[6] g {{ y = RMSNormalization(x, g) }}",
     f"{IMAGE}, float[4] g, float[4] b {{ y = InstanceNormalization(x, g, b) }}",
     f"{IMAGE}, float[4] g, float[4] b {{ y = GroupNormalization <num_groups = 2> (x, g, b) }}",
-    f"{IMAGE}, float[4] g, float[4] Var {{ y = BatchNormalization(x, g, g, Var, Var) }}",
+    f"{IMAGE}, float[4] g, float[4] m {{ v = Exp(m) y = BatchNormalization(x, g, g, m, v) }}",
     f"""{IMAGE} {{ t = Transpose <perm = [2, 0, 3, 1]> (x) f = Flatten <axis = 2> (t)
         a, b = Split <axis = 1> (f, [20, 4]) c = Concat <axis = 1> (b, f) y = Tile(c, [2, 1]) }}""",
     f"{IMAGE} {{ s = Slice(x, [-2, 1], [-99, 5], [0, 3], [-2, 1]) y = Pad(s, [1, -1], 2.0, [2]) }}",

@@ -12,14 +12,18 @@ from onnx_text import parse
 
 import kpad.backend
 
-SAMPLE_SIZE = 40
+SAMPLE_SIZE = 60
 
 
 def test_a_sample_of_the_node_tests():
     tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "node_tests.py"))
     plain = [case for _, case in sorted(tool["cases"]().items()) if tool["is_plain"](case)]
     sample = random.Random(0).sample(plain, SAMPLE_SIZE)
-    outcomes = {case.name: tool["check"]("kpad", case) for case in sample}
+    outcomes = {
+        case.name: outcome
+        for batch in tool["batches"](sample)
+        for case, outcome in zip(batch, tool["check"]("kpad", batch), strict=True)
+    }
     failures = {name: outcome for name, outcome in outcomes.items() if outcome[0] != "passed"}
     assert all(kind == "refused" for kind, _ in failures.values()), failures
     assert len(failures) <= 0.05 * SAMPLE_SIZE, failures

@@ -158,3 +158,15 @@ def test_recurrent_layers(node):
         float[{sides},{width},5] W, float[{sides},{width},4] R, float[{sides},{2 * width}] B,
         float[{sides},12] P {{ {node} }}""")
     check(model, *SIZES, tolerance=1e-4)
+
+
+def test_several_updates_of_the_same_zeros_stay_apart():
+    model = parse(
+        """float[1,1,N] a, float[1,1,N] b {
+        s = Shape(a) t = Mul(s, [1, 3, 1]) zeros = Expand(0.0, t)
+        u = Squeeze(a, [0]) v = Squeeze(b, [0]) p = ScatterND(zeros, [[0, 0]], u)
+        q = ScatterND(zeros, [[0, 2]], v) r = TensorScatter(zeros, a, [1])
+        w = TensorScatter(zeros, b, [2]) y = Sum(p, q, r, w) }""",
+        opset=24,
+    )
+    check(model)

@@ -9,8 +9,10 @@ from kpad.lowering.tensors import Tensor
 from kpad.symbolic import product
 
 
-def _eliminate(matrices: Buffer, results: Buffer) -> None:
+def _eliminate(given: Buffer, matrices: Buffer, results: Buffer) -> None:
     m, size, total = instance(), matrices.shape[1], Variable(constant(1, F64))
+    with loop(size) as row, loop(size) as column:
+        matrices[m, row, column] = given[m, row, column]
     with loop(size) as step:
         best = Variable(step)
         with loop(size, step) as row:
@@ -33,6 +35,7 @@ def _det(b: Builder, op: Call) -> Tensor:
     *outer, rows, columns = op[0].shape
     b.sizes.require_equal(rows, columns, "its matrices must be square")
     count = product(outer)
-    matrices = views.reshape(b, b.cast(op[0], F64), (count, rows, columns))
-    _, results = run_procedure(b, _eliminate, [], [matrices, Blank(op[0].dtype, [count])], count)
+    matrices = views.reshape(b, op[0], (count, rows, columns))
+    outputs = [Blank(F64, matrices.shape), Blank(op[0].dtype, [count])]
+    _, results = run_procedure(b, _eliminate, [matrices], outputs, count)
     return views.reshape(b, results, outer)

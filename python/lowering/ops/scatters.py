@@ -7,7 +7,7 @@ from kpad.lowering import formulas as f
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.ops.indexing import check_elementwise_indices, checked_tuples, in_range, wrapped
-from kpad.lowering.procedures import Buffer, loop, run_procedure
+from kpad.lowering.procedures import Blank, Buffer, loop, run_procedure
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import I64, Scalar, working_type
 from kpad.lowering.tensors import Tensor, filled, natural
@@ -32,15 +32,16 @@ def _scatter(
     rows = views.reshape(b, rows, [count])
 
     def apply(combine: Callable[[Scalar, Scalar], Scalar], data: Tensor, updates: Tensor) -> Tensor:
-        def scatter(places: Buffer, source: Buffer, target: Buffer) -> None:
+        def scatter(old: Buffer, places: Buffer, source: Buffer, target: Buffer) -> None:
+            with loop(old.shape[0]) as i:
+                target[i] = old[i]
             with loop(source.shape[0]) as i, loop(source.shape[1]) as j:
                 offset = places[i].to(j.dtype) * source.shape[1] + j
                 target[offset] = combine(target[offset].widened(), source[i, j].widened())
 
-        inputs = [rows, views.reshape(b, updates, (count, width))]
-        [result] = run_procedure(
-            b, scatter, inputs, [views.reshape(b, data, [product(data.shape)])]
-        )
+        flat = views.reshape(b, data, [product(data.shape)])
+        inputs = [flat, rows, views.reshape(b, updates, (count, width))]
+        [result] = run_procedure(b, scatter, inputs, [Blank(flat.dtype, flat.shape)])
         return views.reshape(b, result, data.shape)
 
     if reduction != "mean":

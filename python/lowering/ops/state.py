@@ -1,15 +1,12 @@
 """Updates of a cache that lives from one call to the next."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-
-from iree.compiler.dialects import tensor
 
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import I64, INDEX, Scalar
-from kpad.lowering.tensors import Tensor, filled, static_sizes
+from kpad.lowering.tensors import Tensor, filled
 from kpad.symbolic import Dim
 
 
@@ -29,7 +26,7 @@ def _tensor_scatter(b: Builder, op: Call) -> Tensor:
         cause = "its update does not fit in the cache at the write index"
         b.sizes.require_at_most(0, start, cause)
         b.sizes.require_at_most(start + count, capacity, cause)
-        return _insert(b, cache, update, axis, start)
+        return views.insert(b, cache, update, axis, start)
 
     starts = op[2] if op.has(2) else filled(0, I64, cache.shape[:1])
     starts = views.conform(b, starts, cache.shape[:1], "it needs one write index per sample")
@@ -54,21 +51,3 @@ def _shared_start(op: Call) -> Dim | None:
         return None
     starts = set(op.dims(2))
     return starts.pop() if len(starts) == 1 else None
-
-
-def _insert(b: Builder, cache: Tensor, update: Tensor, axis: int, start: Dim) -> Tensor:
-    """The form that can be done in place."""
-    cache = b.realize(cache)
-    corner = cache.stored([start if other == axis else 0 for other in range(cache.rank)])
-    sizes = cache.stored(update.shape)
-    op = tensor.InsertSliceOp(
-        views.arrange(b, update, cache.layout).value,
-        cache.value,
-        b.dynamic(corner),
-        b.dynamic(sizes),
-        [],
-        static_sizes(corner),
-        static_sizes(sizes),
-        [1] * cache.rank,
-    )
-    return replace(cache, value=op.result)
