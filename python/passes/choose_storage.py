@@ -8,7 +8,7 @@ from kpad.encodings.layout import GROUP_BITS
 from kpad.encodings.quantization import GROUP, WORD
 from kpad.errors import Error
 from kpad.ir.constants import constant_loader
-from kpad.ir.contraction import contractions_in, roles_of
+from kpad.ir.contraction import Roles, contractions_in, roles_of
 from kpad.ir.kernel_tag import KernelTag, set_tag, tag_of
 from kpad.ir.ops import (
     REGION,
@@ -28,7 +28,34 @@ from kpad.passes.schedules import rescheduled_for
 from kpad.passes.stored_activations import Reader, can_store_activations, store_activations
 from kpad.passes.stored_tables import Tables, exact_storage
 from kpad.program import Precision
-from kpad.weights import Array
+from kpad.weights import Array, Weights
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A matmul kernel's contraction with a constant whose encoding is still open."""
+
+    op: Structured
+    roles: Roles
+    tag: KernelTag
+    weight: SetEncodingOp
+    array: Array
+
+    @classmethod
+    def of(cls, region: ir.Operation, tag: KernelTag, weights: Weights) -> "_Product | None":
+        [op] = contractions_in(region)
+        roles = roles_of(op, Shapes())
+        set_op = roles and producer(op.inputs[roles.rhs], SET_ENCODING)
+        load = set_op and constant_loader(set_op.operands[0], weights)
+        if roles is None or load is None or len(users(op.inputs[roles.rhs])) > 1:
+            return None
+        weight = SetEncodingOp(set_op)
+        return None if weight.encoding.is_resolved else cls(op, roles, tag, weight, load())
+
+    @property
+    def panels(self) -> Layout:
+        column = self.op.maps[self.roles.rhs].index(loop_symbol(self.roles.column))
+        return Layout(self.weight.encoding.reduction_dims, panel=self.tag.panel, panel_dim=column)
 
 
 @dataclass(frozen=True)
@@ -45,70 +72,57 @@ class ChooseStorage(Pass):
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         if self.precision not in get_args(Precision):
             raise Error(f"unknown precision '{self.precision}'")
-        tables = Tables(module, compilation.weights)
-        wanted: dict[Reader, Layout] = {}
+        tables, activations = Tables(module, compilation.weights), dict[Reader, Layout]()
         tagged = ((region, tag_of(region)) for region in find_ops(module, REGION))
         matmuls = [(region, tag) for region, tag in tagged if tag and tag.name == "matmul"]
         for region, tag in matmuls:
-            [contraction] = contractions_in(region)
-            roles = roles_of(contraction, Shapes())
-            assert roles is not None
-            weight = contraction.inputs[roles.rhs]
-            set_op = producer(weight, SET_ENCODING)
-            load = set_op and constant_loader(set_op.operands[0], compilation.weights)
-            if set_op is None or load is None or len(users(weight)) > 1:
+            if (product := _Product.of(region, tag, compilation.weights)) is None:
                 continue
-            if (encoding := SetEncodingOp(set_op).encoding).is_resolved:
-                continue
-            array = load()
-            column = contraction.maps[roles.rhs].index(loop_symbol(roles.column))
-            layout = Layout(encoding.reduction_dims, panel=tag.panel, panel_dim=column)
-            twins = tables.equal_to(array)
+            twins = tables.equal_to(product.array)
             # Nothing averages out the errors of a network's last product.
             is_head = bool(twins) or (_is_returned(region.result) and len(matmuls) > 1)
-            layout = self._choose(layout, array, contraction, roles.lhs, tag, is_head)
-            if twins and layout.has_zero_points:  # a table of such codes cannot be looked up in
-                twins = []
+            layout = self._for_weights(product, is_head)
             if layout.k_unit > 1:
-                layout = replace(layout, zeros=-array.shape[layout.k_dims[-1]] % layout.k_unit)
+                zeros = -product.array.shape[layout.k_dims[-1]] % layout.k_unit
+                layout = replace(layout, zeros=zeros)
                 set_tag(region, rescheduled_for(tag, layout))
-                is_exact = layout.has_zero_points and self.precision not in GROUP_BITS
-                if layout.storage and not is_exact:
-                    storage = "int8" if layout.bits else layout.storage
-                    wanted[contraction.op.result, roles.lhs] = Layout(
-                        (), layout.zeros, storage=storage
-                    )
+            if storage := self._for_activations(layout):
+                reader = product.op.op.result, product.roles.lhs
+                activations[reader] = Layout((), layout.zeros, storage=storage)
             if layout.storage or layout.k_tile or twins:
-                weight.set_type(encoded_type(weight.type, ResolvedMatmulK(layout)))
-                set_note(contraction.op, roles.rhs, "the kernel loads its vectors from panels")
-                tables.share(twins, set_op.operands[0], weight.type)
-        store_activations(module, wanted)
+                encoded = product.weight.result
+                encoded.set_type(encoded_type(encoded.type, ResolvedMatmulK(layout)))
+                note = "the kernel loads its vectors from panels"
+                set_note(product.op.op, product.roles.rhs, note)
+                if layout.bits != 4:  # no kernel looks up half bytes
+                    tables.share(twins, product.weight.source, encoded.type)
+        store_activations(module, activations)
         tables.narrow_the_rest(lossy=self.precision != "f32")
         erase_dead_ops(module)
 
-    def _choose(
-        self, layout: Layout, array: Array, op: Structured, lhs: int, tag: KernelTag, is_head: bool
-    ) -> Layout:
-        if isinstance(element_type(op.init), ir.IntegerType):
+    def _for_weights(self, product: _Product, is_head: bool) -> Layout:
+        layout, array = product.panels, product.array
+        if isinstance(element_type(product.op.init), ir.IntegerType):
             return replace(layout, k_tile=WORD)
         if array.dtype != "float32":
             return layout
-        deep = array.shape[layout.k_dims[-1]] >= GROUP and can_store_activations(op, lhs)
-        narrow = exact_storage(array) if self.precision == "f32" else ""
-        if (
-            deep
-            and len(layout.k_dims) == 1
-            and not narrow
-            and exact_codes.are_codes(array, layout.k_dims[-1])
-        ):
+        if self.precision == "f32" and (narrow := exact_storage(array)):
+            return replace(layout, storage=narrow)
+        *others, k = layout.k_dims
+        is_deep = array.shape[k] >= GROUP and can_store_activations(product.op, product.roles.lhs)
+        if is_deep and not others and exact_codes.are_codes(array, k):
             return replace(layout, storage=exact_codes.STORAGE)
-        if self.precision in GROUP_BITS and deep:
+        if is_deep and self.precision in GROUP_BITS:
             return replace(layout, storage="int8" if is_head else self.precision)
         if self.precision == "bf16":
-            return replace(
-                layout, storage="bf16", k_tile=2 * (deep and tag.has("bf16") and not is_head)
-            )
-        return replace(layout, storage="f16" if self.precision == "f16" else narrow)
+            in_pairs = is_deep and product.tag.has("bf16") and not is_head
+            return replace(layout, storage="bf16", k_tile=2 * in_pairs)
+        return replace(layout, storage="f16") if self.precision == "f16" else layout
+
+    def _for_activations(self, weights: Layout) -> str:
+        if weights.bits:
+            return "int8" if self.precision in GROUP_BITS else ""
+        return weights.storage if weights.k_tile else ""
 
 
 def _is_returned(value: ir.Value) -> bool:
