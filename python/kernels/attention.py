@@ -101,6 +101,7 @@ class _Attention:
                     rows = b.let(minimum(tag.tile_rows, count - top))
                     with b.loop(rows) as row:
                         self._query(top + row).prefetch_bias(first_key, self.block_keys)
+                    self._prefetch_next(tile, tiles, block)
                     self._scores(top, seen)
                     self.rows.weigh(top, rows, self._query, first_key, seen)
                     self._add_values(top, seen)
@@ -124,6 +125,18 @@ class _Attention:
             return b.name(b.convert("arith.index_cast", self.sights.load(tile), b.index_type))
 
         return b.name(b.fold(tiles, [b.index(0)], look)[0]), recall
+
+    def _prefetch_next(self, tile: Dim, tiles: Dim, block: Dim) -> None:
+        """Each tile fetches a part of the next block: the next head's first, after the last."""
+        b, match = self.b, self.match
+        wraps = b.let((block + 1) // ceildiv(self.keys, self.block_keys), 2)
+        last_loop = list(self.head.indices.items())[-1:]
+        head = self.head.moved({loop: index + wraps for loop, index in last_loop})
+        count = b.let(minimum(ceildiv(self.block_keys, tiles), 2 * self.tag.tile_rows))
+        first = b.let((1 - wraps) * (block + 1) * self.block_keys + tile * count)
+        with b.loop(count) as key:
+            head.prefetch(match.key, first + key, match.head_size)
+            head.prefetch(match.value, first + key, self.rows.features)
 
     def _copy_keys_and_values(self, first_key: Dim, keys: Dim) -> None:
         key, value, at = self.match.key, self.match.value, self.head.position
@@ -193,6 +206,7 @@ class _Attention:
             sums = multiply_add(b, sums, vectors, depth, left, lambda k, n: right.load(panel, k, n))
             for value, place in zip(sums, places, strict=True):
                 result.store_vector(value, place, width)
+            free_registers(b, width)
 
         vectors = b.let(ceildiv(columns, width))
         whole, rest = b.let(vectors // right.vectors), b.let(vectors % right.vectors)

@@ -6,6 +6,8 @@ for each group of heads that share keys and values:    shared among the workgrou
     an online softmax
     each value, read in place, times all of the group's weights
   normalize, apply the epilogue and write the result
+
+Each product prefetches what the next one reads, so that memory is never idle.
 """
 
 from iree.compiler import ir
@@ -17,7 +19,7 @@ from kpad.kernels.attention_indexing import Query, keys_in_sight
 from kpad.kernels.attention_softmax import RunningRows
 from kpad.kernels.builder import Builder, Condition, Values
 from kpad.kernels.evaluator import Evaluator
-from kpad.kernels.memory import CACHE_LINE, Buffer
+from kpad.kernels.memory import Buffer
 from kpad.kernels.reductions import masked
 from kpad.kernels.sharing import my_range, unflatten
 from kpad.kernels.tiles import multiply_add
@@ -98,7 +100,7 @@ class _Decode:
         with b.loop(b.let(ceildiv(keys, width))) as number:
             with b.loop(b.let(minimum(width, keys - number * width))) as lane:
                 key = first_key + number * width + lane
-                self._prefetch(self.match.value, key, self.rows.features)
+                self.head.prefetch(self.match.value, key, self.rows.features)
                 sums = [b.constant(0, b.f32, width)] * self.group
                 for start in range(0, size, width):
                     x = self._read(self.match.key, key, start, size)
@@ -122,7 +124,9 @@ class _Decode:
     def _add_features(self, first_key: Dim, keys: Dim, starts: range) -> None:
         def value(k: Dim, number: int) -> ir.Value:
             if starts[number] == 0:
-                self._prefetch(self.match.key, first_key + _BLOCK_KEYS + k, self.match.head_size)
+                self.head.prefetch(
+                    self.match.key, first_key + _BLOCK_KEYS + k, self.match.head_size
+                )
             return self._read(self.match.value, first_key + k, starts[number], self.rows.features)
 
         places = [
@@ -138,13 +142,6 @@ class _Decode:
         )
         for value, place in zip(sums, places, strict=True):
             self.rows.outputs.store_vector(value, place, self.width)
-
-    def _prefetch(self, operand: Operand, key: Dim, size: int) -> None:
-        """Each product fetches what the next one reads, so that memory is never idle."""
-        position = self.head.position(operand, key=key)
-        for binding, address in self.evaluator.reads(operand.value, position):
-            for offset in range(0, size, CACHE_LINE // binding.buffer.element_bytes):
-                binding.buffer.prefetch(address + offset)
 
     def _read(self, operand: Operand, key: Dim, start: int, size: int) -> ir.Value:
         """A vector of one key or value, with zeros past its end."""

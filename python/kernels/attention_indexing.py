@@ -53,6 +53,12 @@ class Query:
             value = b.apply("arith.xori", value, 1)
         return masked(b, value, lanes, 0)
 
+    def prefetch(self, operand: Operand, key: Dim, size: int) -> None:
+        """Fetches one query, key or value of `size` features, which need not exist."""
+        for binding, address in self.evaluator.reads(operand.value, self.position(operand, key)):
+            for offset in range(0, size, CACHE_LINE // binding.buffer.element_bytes):
+                binding.buffer.prefetch(address + offset)
+
     def prefetch_bias(self, first_key: Dim, keys: int) -> None:
         """Fetches the row's part of each mask or bias that has a row for every query."""
         evaluator, key, scores = self.evaluator, self.evaluator.b.probe(), self.match.scores.op
