@@ -63,6 +63,7 @@ def memory_of(process, field):
 
 def measure(label, command, cache):
     start, private, resident = time.perf_counter(), 0, 0
+    used = sum(os.times()[2:4])
     environment = {**os.environ, "KPAD_CACHE_DIR": str(cache)}
     with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
@@ -72,7 +73,8 @@ def measure(label, command, cache):
     if process.returncode:
         sys.exit(f"{label} failed")
     print(
-        f"{label}: {time.perf_counter() - start:.0f} s, "
+        f"{label}: {time.perf_counter() - start:.0f} s "
+        f"({sum(os.times()[2:4]) - used:.0f} s of CPU time), "
         f"peak memory {private / 1e9:.2f} GB private and {resident / 1e9:.2f} GB resident",
         flush=True,
     )

@@ -77,7 +77,7 @@ def _fit_int8(values: Array, steps: Array, codes: Array) -> Array:
 
     A refitted scale would gain less than its rounding to bf16 loses.
     """
-    smallest = (np.abs(_extremes(values)) / 127.49).view(np.uint32) + 0xFFFF & 0xFFFF0000
+    smallest: Array = ((np.abs(_extremes(values)) / 127.49).view(np.uint32) + 0xFFFF) & 0xFFFF0000
     best, least = smallest.view(np.float32), np.full(len(smallest), np.inf, np.float32)
     for number in range(_INT8_TRIES):
         scales = (smallest + (number << 16)).view(np.float32)
@@ -90,7 +90,7 @@ def _fit_int8(values: Array, steps: Array, codes: Array) -> Array:
 
 def _extremes(values: Array) -> Array:
     lowest, highest = values.min(axis=0), values.max(axis=0)
-    extremes = np.where(highest > -lowest, highest, lowest)
+    extremes: Array = np.where(highest > -lowest, highest, lowest)
     if not np.isfinite(extremes).all():
         raise Error("a weight is NaN or infinite, and cannot be quantized")
     return extremes
@@ -109,7 +109,7 @@ def _round(values: Array, scales: Array, bits: int, codes: Array) -> None:
 def _store(codes: Array, scales: Array, bits: int, blocks: Array) -> None:
     count, panel = len(blocks), len(scales) // len(blocks)
     codes += 1 << bits - 1
-    steps = codes.astype(np.uint8).reshape(-1, WORD, count, panel)
+    steps: Array = codes.astype(np.uint8).reshape(-1, WORD, count, panel)
     if bits == 4:  # two words share their bytes
         steps = steps[::2] | steps[1::2] << 4
     words = sum(steps[:, byte].astype("<u4") << 8 * byte for byte in range(WORD))
