@@ -104,7 +104,7 @@ class _GraphLowering:
         for value, argument in zip(self._graph.inputs, block.arguments, strict=True):
             fact = fact_of(value)
             assert fact.shape is not None and fact.dtype is not None
-            self.builder.sizes.bind_shape(fact.shape, argument, at_top=True)
+            self.builder.sizes.bind_argument(fact.shape, argument)
             lowered = Tensor(fact.dtype, fact.shape, argument, natural(len(fact.shape)))
             self._tensors[value] = filled(0, fact.dtype, fact.shape) if 0 in fact.shape else lowered
 

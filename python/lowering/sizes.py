@@ -38,15 +38,13 @@ class Sizes:
         self._symbols[str(name)] = value
         self._late.add(str(name))
 
-    def bind_shape(self, shape: Sequence[Dim], value: ir.Value, *, at_top: bool = False) -> None:
-        """Reads the symbols that have no value yet from a tensor of that shape."""
+    def bind_argument(self, shape: Sequence[Dim], argument: ir.Value) -> None:
+        """Reads the symbols that have no value yet from an argument of that shape."""
         for axis, dim in enumerate(shape):
             if self.is_unbound(dim):
                 position = self.value(axis)
-                with (at_top and self._top) or self.here:
-                    self._symbols[str(dim)] = tensor.dim(value, position)
-                if not at_top:
-                    self._late.add(str(dim))
+                with self._place():
+                    self._symbols[str(dim)] = tensor.dim(argument, position)
 
     def value(self, dim: Dim) -> ir.Value:
         if dim not in self._values:
