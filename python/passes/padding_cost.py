@@ -23,7 +23,6 @@ MAX_EXTRA_MEMORY = 0.5  # of a tensor's own size
 _FORCED_K_TILE = 16
 _GPU_TILE_ROWS = 8
 _FREE_WAYS = 4  # of a cache set's eight; the other operand streams through the rest
-_SHORT_RUN = 2 * WORD  # in a longer run of k, one gathered step is not noticed
 _REUSE_THAT_PAYS_FOR_A_COPY = 64  # products that each element takes part in
 _TYPICAL_SIZE = 128  # stands for a dynamic one
 
@@ -92,7 +91,8 @@ def _zeros(depth: int, reader: Reader, target: Target, padding: Padding) -> int:
         return 0
     narrowest = min(element_bytes(element_type(value)) for value in contraction.inputs)
     tile = max(target.k_tile_bytes // narrowest, _FORCED_K_TILE if padding == "always" else 1)
-    has_short_runs = depth < _SHORT_RUN and len(contraction.reductions) > 1
+    # A kernel gathers a partial last step of bytes. That shows only where every step is one.
+    has_short_runs = depth < WORD and len(contraction.reductions) > 1
     if target.vectors and narrowest == 1 and has_short_runs and is_native(contraction.op):
         roles = roles_of(contraction, Shapes())
         tile = max(tile, WORD if roles and roles.lhs == number else 1)

@@ -138,8 +138,8 @@ def test_poison_is_in_the_gap(target):
     g.output(g.matmul(g.shift(g.input([3, 16])), g.constant([16, 4])))
 
     def return_the_storage(module):
-        ops = find_ops(module, "flow.dispatch", REGION)
-        function, storage = find_ops(module, "func.func")[-1], ops[0].results[0]
+        [function] = (f for f in find_ops(module, "func.func") if f.opview.name.value == "main")
+        storage = find_ops(function, "flow.dispatch", REGION)[0].results[0]
         find_ops(function, "func.return")[0].operands[0] = storage
         kind = ir.FunctionType.get(function.opview.type.inputs, [storage.type])
         function.attributes["function_type"] = ir.TypeAttr.get(kind)

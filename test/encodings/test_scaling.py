@@ -55,4 +55,4 @@ def calls_for(graph):
 
 @pytest.mark.parametrize("build", [layers, many_readers, many_views])
 def test_four_times_the_ops_take_four_times_the_work(build):
-    assert calls_for(build(80)) < 4.3 * calls_for(build(20))
+    assert calls_for(build(40)) < 4.1 * calls_for(build(10))
