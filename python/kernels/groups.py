@@ -86,26 +86,29 @@ def _float_sums(run: Run, group: Dim, block: Dim, ahead: Callable[[Dim], None]) 
     """For f32 activations. A code becomes a float as the low bits of 2 ** 23."""
     b, tag, weights = run.b, run.tag, run.problem.weights
     assert weights is not None
-    origins = [b.add(zero, 2.0**23) for zero in _zero_points(run, block)]
+    bits, steps = weights.layout.bits, WORD * 8 // weights.layout.bits
+    middle = [b.constant(1 << bits - 1, b.f32, tag.lanes)] * tag.tile_vectors
+    points = _zero_points(run, block) if weights.layout.has_zero_points else middle
+    origins = [b.add(zero, 2.0**23) for zero in points]
 
     def step(load: Dim, totals: Values) -> Values:
         ahead(load)
         first, kind = block + load * tag.panel * WORD, type_of(b.i32, tag.lanes)
 
         def left(row: int, k: Dim) -> ir.Value:
-            return run.evaluator.element(*run.left(row, group, load * 2 * WORD + k), SCALAR)
+            return run.evaluator.element(*run.left(row, group, load * steps + k), SCALAR)
 
         def right(k: Dim, vector: int) -> ir.Value:
             words = weights.buffer.load_as(kind, first + vector * tag.lanes * WORD)
             shift = b.convert("arith.index_cast", b.index(k % WORD * 8 + k // WORD * 4), b.i32)
-            codes = b.apply("arith.andi", b.apply("arith.shrui", words, shift), 15)
-            bits = b.apply("arith.ori", codes, 0x4B000000)
-            return b.subtract(b.convert("arith.bitcast", bits, b.f32), origins[vector])
+            codes = b.apply("arith.andi", b.apply("arith.shrui", words, shift), (1 << bits) - 1)
+            offset = b.apply("arith.ori", codes, 0x4B000000)
+            return b.subtract(b.convert("arith.bitcast", offset, b.f32), origins[vector])
 
-        return multiply_add(b, totals, tag.tile_vectors, 2 * WORD, left, right)
+        return multiply_add(b, totals, tag.tile_vectors, steps, left, right)
 
     zeros = [b.constant(0, b.f32, tag.lanes)] * (run.rows * tag.tile_vectors)
-    return b.fold(_loads_in_group(4), zeros, step)
+    return b.fold(_loads_in_group(bits), zeros, step)
 
 
 def _loads_in_group(bits: int) -> int:
