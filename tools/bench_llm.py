@@ -20,12 +20,14 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kpad.bench.tables import markdown_table
 from kpad.llm.checkpoint import Checkpoint
 from kpad.llm.text import Tokenizer
+from kpad.weights import Array
 
 PEER_TYPES = {"f32": "BF16", "bf16": "BF16", "f16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 ENGINES = Path(__file__).with_name("bench_llm_engines.py")
@@ -34,8 +36,8 @@ TEXT_TOPICS = ("execmodel", "objects", "exceptions", "naming", "customization", 
 KL_PASSAGES, KL_PREFILLED, KL_TOKENS = 4, 64, 256
 
 
-class Engine(contextlib.AbstractContextManager):
-    def __init__(self, python, *arguments):
+class Engine(contextlib.AbstractContextManager["Engine"]):
+    def __init__(self, python: str, *arguments: object) -> None:
         self._process = subprocess.Popen(
             [python, ENGINES, json.dumps(arguments)],
             stdin=subprocess.PIPE,
@@ -44,18 +46,19 @@ class Engine(contextlib.AbstractContextManager):
         )
         self._answer()
 
-    def __call__(self, *request):
+    def __call__(self, *request: object) -> Any:
         print(json.dumps(request), file=self._process.stdin, flush=True)
         return self._answer()
 
-    def __exit__(self, *failure):
+    def __exit__(self, *failure: object) -> None:
         self._process.communicate()
 
-    def _answer(self):
+    def _answer(self) -> Any:
+        assert self._process.stdout is not None
         return json.loads(self._process.stdout.readline() or sys.exit("an engine failed"))
 
 
-def read_bandwidth(threads):
+def read_bandwidth(threads: int) -> float:
     """Bytes a second: the best of several passes over 1 GiB, each thread reading its part."""
     parts = np.array_split(np.ones(1 << 28, np.int32), threads)
     best, cores = float("inf"), itertools.cycle(os.sched_getaffinity(0))
@@ -69,14 +72,16 @@ def read_bandwidth(threads):
     return (1 << 30) / best
 
 
-def speed_row(options, precision, threads, prompt, bandwidth):
+def speed_row(
+    options: argparse.Namespace, precision: str, threads: int, prompt: list[int], bandwidth: float
+) -> list[str]:
     gguf = str(options.work / f"{PEER_TYPES[precision]}.gguf")
     with (
         Engine(sys.executable, "kpad", options.model, precision, threads) as ours,
         Engine(options.peer_python, "llama.cpp", gguf, threads, False) as plain,
         Engine(options.peer_python, "llama.cpp", gguf, threads, True) as flash,
     ):
-        runs = {engine: [] for engine in (ours, plain, flash)}
+        runs: dict[Engine, list[Any]] = {engine: [] for engine in (ours, plain, flash)}
         for engine in runs:
             engine("time", prompt[:32], 4)
         for _ in range(options.rounds):
@@ -98,7 +103,7 @@ def speed_row(options, precision, threads, prompt, bandwidth):
     ]
 
 
-def print_speeds(options, tokens):
+def print_speeds(options: argparse.Namespace, tokens: list[int]) -> None:
     bandwidths = {threads: read_bandwidth(threads) for threads in options.threads}
     rows = [
         speed_row(options, precision, threads, tokens[: options.prompt], bandwidths[threads])
@@ -112,8 +117,8 @@ def print_speeds(options, tokens):
         print(f"read bandwidth with {threads} threads: {bandwidth / 1e9:.1f} GB/s")
 
 
-def print_divergences(options, tokens):
-    def log_probabilities(*arguments):
+def print_divergences(options: argparse.Namespace, tokens: list[int]) -> None:
+    def log_probabilities(*arguments: Any) -> Array:
         passages, path = [], options.work / "logits.npy"
         with Engine(*arguments) as engine:
             for start in range(0, KL_PASSAGES * 4 * KL_TOKENS, 4 * KL_TOKENS):
@@ -121,10 +126,11 @@ def print_divergences(options, tokens):
                 passages.append(np.load(path))
         logits = np.concatenate(passages).astype(np.float64)
         logits -= logits.max(1, keepdims=True)
-        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+        logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+        return logits
 
-    def divergence(*arguments):
-        return (np.exp(exact) * (exact - log_probabilities(*arguments))).sum(1).mean()
+    def divergence(*arguments: object) -> float:
+        return float((np.exp(exact) * (exact - log_probabilities(*arguments))).sum(1).mean())
 
     threads, rows = max(options.threads), []
     exact = log_probabilities(sys.executable, "kpad", options.model, "f32", threads)
@@ -139,7 +145,7 @@ def print_divergences(options, tokens):
     print(markdown_table(["mean KL divergence", "kpad", "llama.cpp"], rows))
 
 
-def main():
+def main() -> None:
     from pydoc_data.topics import topics
 
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])

@@ -38,7 +38,7 @@ CONFIG = {
 }
 
 
-def write_checkpoint(folder):
+def write_checkpoint(folder: Path) -> None:
     # Drawing eight billion numbers would take longer than compiling them, so a pool repeats.
     pool = (np.random.default_rng(0).normal(size=10_000_019) * 0.02).astype(ml_dtypes.bfloat16)
     places = {}
@@ -51,7 +51,7 @@ def write_checkpoint(folder):
     write_tokenizer(folder)
 
 
-def memory_of(process, field):
+def memory_of(process: int | str, field: str) -> int:
     """Bytes, with those of its descendants."""
     with contextlib.suppress(OSError, IndexError):
         status = Path(f"/proc/{process}/status").read_text()
@@ -61,7 +61,7 @@ def memory_of(process, field):
     return 0
 
 
-def measure(label, command, cache):
+def measure(label: str, command: list[str], cache: Path) -> None:
     start, private, resident = time.perf_counter(), 0, 0
     used = sum(os.times()[2:4])
     environment = {**os.environ, "KPAD_CACHE_DIR": str(cache)}
@@ -80,7 +80,7 @@ def measure(label, command, cache):
     )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--precision", default="int4")
     parser.add_argument("--folder", type=Path, help="keep the checkpoint here, for another run")
@@ -90,7 +90,7 @@ def main():
         if not (folder / "config.json").exists():
             folder.mkdir(parents=True, exist_ok=True)
             write_checkpoint(folder)
-        command = [sys.executable, "-m", "kpad.cli.main", "generate", folder, "--raw"]
+        command = [sys.executable, "-m", "kpad.cli.main", "generate", str(folder), "--raw"]
         command += ["--precision", options.precision]
         measure("compiling", [*command, "--prompt", "x", "--max-tokens", "1"], cache)
         print(f"artifact: {sum(f.stat().st_size for f in cache.rglob('*.kpad')) / 1e9:.2f} GB")

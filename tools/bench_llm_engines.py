@@ -8,26 +8,30 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 _GGUF_TYPES = {"BF16": 32, "F16": 1, "Q8_0": 7, "Q4_0": 2}  # llama_ftype
 
+Feed = Callable[[list[int]], Any]  # takes the next tokens, and gives the last one's logits
+
 
 class Kpad:
-    def __init__(self, model, precision, threads):
+    def __init__(self, model: str, precision: Any, threads: int) -> None:
         import kpad.llm
 
         self.model = kpad.llm.load(model, threads, precision=precision)
         self.weight_bytes = self.model._artifact.size
 
-    def start(self, capacity):
+    def start(self, capacity: int) -> Feed:
         return self.model._decoder(capacity).feed
 
 
 class LlamaCpp:
-    def __init__(self, path, threads, flash_attention):
+    def __init__(self, path: str, threads: int, flash_attention: bool) -> None:
         if threads > 1:
             os.environ.setdefault("OMP_PROC_BIND", "true")  # or its threads often share a core
         import llama_cpp
@@ -42,9 +46,9 @@ class LlamaCpp:
         self.options = api.llama_context_default_params()
         self.options.n_threads = self.options.n_threads_batch = threads
         self.options.flash_attn_type = int(flash_attention)
-        self.context = None
+        self.context: Any = None
 
-    def start(self, capacity):
+    def start(self, capacity: int) -> Feed:
         api = self.api
         if self.context is None or self.options.n_ctx != capacity:
             if self.context is not None:
@@ -54,14 +58,14 @@ class LlamaCpp:
         api.llama_memory_clear(api.llama_get_memory(self.context), False)
         return self._feed
 
-    def _feed(self, tokens):
+    def _feed(self, tokens: list[int]) -> Any:
         api, ids = self.api, (ctypes.c_int32 * len(tokens))(*tokens)
         if api.llama_decode(self.context, api.llama_batch_get_one(ids, len(tokens))):
             raise RuntimeError("llama_decode failed")
         return np.ctypeslib.as_array(api.llama_get_logits_ith(self.context, -1), [self.vocabulary])
 
 
-def time_reply(engine, prompt, count):
+def time_reply(engine: Kpad | LlamaCpp, prompt: list[int], count: int) -> dict[str, float]:
     """Tokens a second, for the prompt and for `count` greedy tokens after it."""
     feed = engine.start(len(prompt) + count)
     start = time.perf_counter()
@@ -79,14 +83,14 @@ def time_reply(engine, prompt, count):
     }
 
 
-def save_logits(engine, tokens, prefilled, path):
+def save_logits(engine: Kpad | LlamaCpp, tokens: list[int], prefilled: int, path: str) -> None:
     """From the prompt's last token on, a token at a time, as generation would get them."""
     feed = engine.start(len(tokens))
     pieces = [tokens[:prefilled], *([token] for token in tokens[prefilled:])]
     np.save(path, np.stack([feed(piece).copy() for piece in pieces]))
 
 
-def write_gguf(folder, kinds, output):
+def write_gguf(folder: str, kinds: list[str], output: str) -> None:
     """The checkpoint's weights as KIND.gguf. It has no tokenizer: the benchmark passes ids."""
     import gguf
     import llama_cpp
@@ -133,15 +137,16 @@ def write_gguf(folder, kinds, output):
     os.remove(whole)
 
 
-def main():
+def main() -> None:
     kind, *arguments = json.loads(sys.argv[1])
     if kind == "gguf":
         return write_gguf(*arguments)
     engine = {"kpad": Kpad, "llama.cpp": LlamaCpp}[kind](*arguments)
+    requests: dict[str, Callable[..., object]] = {"time": time_reply, "logits": save_logits}
     print("null", flush=True)
     for line in sys.stdin:
         request, *arguments = json.loads(line)
-        answer = {"time": time_reply, "logits": save_logits}[request](engine, *arguments)
+        answer = requests[request](engine, *arguments)
         print(json.dumps(answer), flush=True)
 
 

@@ -11,7 +11,9 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +27,7 @@ PROMPTS = [
 TOKENS, TOLERANCE = 64, 1e-3
 
 
-def write_expected(model, prompts, path):
+def write_expected(model: str, prompts: Sequence[Any], path: Path) -> None:
     """Runs under --torch-python. Generation goes on past stop tokens."""
     import torch
     import transformers
@@ -38,17 +40,17 @@ def write_expected(model, prompts, path):
                 [{"role": "user", "content": prompt}], add_generation_prompt=True
             )["input_ids"]
         with torch.no_grad():
-            result, reply = network(torch.tensor([prompt])), []
+            result, reply = network(torch.tensor([prompt])), list[int]()
             logits = [result.logits[0]]
             while len(reply) < TOKENS:
                 reply.append(int(logits[-1][-1].argmax()))
-                result = network(torch.tensor([reply[-1:]]), past_key_values=result.past_key_values)
+                result = network(torch.tensor([reply[-1:]]), cache=result.cache)
                 logits.append(result.logits[0])
         expected.append((prompt, reply, torch.cat(logits).numpy()))
     path.write_bytes(pickle.dumps(expected))
 
 
-def check(model, prompts, torch_python, scratch):
+def check(model: str | Path, prompts: Sequence[Any], torch_python: str, scratch: Path) -> bool:
     import kpad.llm
 
     exchange = scratch / "exchange.pickle"
@@ -58,7 +60,7 @@ def check(model, prompts, torch_python, scratch):
     for prompt, (tokens, reply, logits) in zip(
         prompts, pickle.loads(exchange.read_bytes()), strict=True
     ):
-        decoder, greedy = ours._decoder(len(tokens)), []
+        decoder, greedy = ours._decoder(len(tokens)), list[int]()
         rows = list(decoder.score(tokens))
         while len(greedy) < TOKENS:
             greedy.append(int(rows[-1].argmax()))
@@ -73,21 +75,23 @@ def check(model, prompts, torch_python, scratch):
     return agrees
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="*", metavar="MODEL")
     parser.add_argument("--torch-python", default=sys.executable)
     parser.add_argument("--expect", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.expect:
-        return write_expected(*pickle.loads(options.expect.read_bytes()), options.expect)
+        model, prompts = pickle.loads(options.expect.read_bytes())
+        write_expected(model, prompts, options.expect)
+        return 0
 
     sys.path.append(str(Path(__file__).parents[1] / "test" / "llm"))
     from tiny_checkpoints import CONFIGS, write_checkpoint
 
     with tempfile.TemporaryDirectory() as name:
         scratch, ids = Path(name), np.random.default_rng(0).integers(0, 256, 600).tolist()
-        cases = [(model, PROMPTS) for model in options.models]
+        cases: list[tuple[Any, Any]] = [(model, PROMPTS) for model in options.models]
         cases = cases or [(write_checkpoint(scratch / kind, kind), [ids]) for kind in CONFIGS]
         results = [check(*case, options.torch_python, scratch) for case in cases]
     return 0 if all(results) else 1
