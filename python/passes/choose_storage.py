@@ -86,7 +86,7 @@ class ChooseStorage(Pass):
                 zeros = -product.array.shape[layout.k_dims[-1]] % layout.k_unit
                 layout = replace(layout, zeros=zeros)
                 set_tag(region, rescheduled_for(tag, layout))
-            if storage := self._for_activations(layout):
+            if storage := self._for_activations(layout, is_head):
                 reader = product.op.op.result, product.roles.lhs
                 activations[reader] = Layout((), layout.zeros, storage=storage)
             if layout.storage or layout.k_tile or twins:
@@ -119,9 +119,13 @@ class ChooseStorage(Pass):
             return replace(layout, storage="bf16", k_tile=2 * in_pairs)
         return replace(layout, storage="f16") if self.precision == "f16" else layout
 
-    def _for_activations(self, weights: Layout) -> str:
+    def _for_activations(self, weights: Layout, is_head: bool) -> str:
         if weights.bits:
-            return "int8" if self.precision in GROUP_BITS else ""
+            # Rounding a head's input is a quarter of int8's error, and none to speak of at int4.
+            # An f32 row has no zeros to fill its last group with.
+            is_spared = self.precision == "int8" and is_head and not weights.zeros
+            is_rounded = self.precision in GROUP_BITS and not is_spared
+            return "int8" if is_rounded else ""
         return weights.storage if weights.k_tile else ""
 
 

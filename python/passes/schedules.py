@@ -11,14 +11,22 @@ from kpad.targets import VectorUnit
 
 # A block of weights is 128 KB, so that it and the next one fit any L2 beside the rows.
 _BLOCK_COLUMNS, _BLOCK_DEPTH, _BLOCK_ROWS = 64, 512, 144
+# By the vectors across a tile. A narrow one loads more for each multiply-add.
+_COST_OF_A_VECTOR = {4: 1.0, 3: 1.01, 2: 1.08, 1: 1.6}
 
 
 def matmul_schedule(
     contraction: Structured, roles: Roles, shapes: Shapes, vectors: VectorUnit
 ) -> KernelTag:
     columns = shapes.of_loops(contraction)[roles.column]
-    columns = min(columns, _BLOCK_COLUMNS) if isinstance(columns, int) else _BLOCK_COLUMNS
-    tile_vectors = min(vectors.tile_vectors, -(-columns // vectors.lanes))
+    columns = columns if isinstance(columns, int) else _BLOCK_COLUMNS
+
+    def cost(count: int) -> float:
+        """A last panel costs as much as a full one."""
+        return -(-columns // (count * vectors.lanes)) * count * _COST_OF_A_VECTOR[count]
+
+    tile_vectors = min(range(vectors.tile_vectors, 0, -1), key=cost)
+    columns = min(columns, _BLOCK_COLUMNS)
     return KernelTag(
         "matmul",
         vectors.lanes,
