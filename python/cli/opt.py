@@ -188,7 +188,7 @@ def _pass_help() -> Iterator[str]:
         options = " ".join(f"{key}={f.default}" for key, f in registry.options_of(cls).items())
         summary = " ".join((inspect.getdoc(cls) or "").partition("\n\n")[0].split())
         yield f"  --{name}" + (options and f"='{options}'") + f"\n      {summary}"
-    yield "\npipelines, with the options target and padding (auto, always or never):"
+    yield "\npipelines, with the options target, padding and precision:"
     yield from (f"  --{name}" for name in registry.PIPELINES)
 
 

@@ -105,6 +105,7 @@ class DispatchReader:
             layout.zeros,
             layout.gap,
             layout.panel,
+            layout.storage,
             self._size(extra, owner),
             status,
             note.removeprefix(BLOCKED),

@@ -15,6 +15,7 @@ class Operand:
     zeros: int  # elements after k that are summed
     gap: int  # elements after those that are never read
     panel: int
+    storage: str  # a narrower type that the elements are stored as, or ""
     extra_bytes: Size
     status: Status
     reason: str

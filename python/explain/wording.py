@@ -40,6 +40,7 @@ def padding_text(operand: Operand) -> str:
     parts = [f"{operand.zeros} zeros"] * bool(operand.zeros)
     parts += [f"gap {operand.gap}"] * bool(operand.gap)
     parts += [f"panels of {operand.panel}"] * bool(operand.panel)
+    parts += [f"as {operand.storage}"] * bool(operand.storage)
     return ", ".join(parts) or "none"
 
 

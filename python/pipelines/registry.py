@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 from kpad.errors import Error
 from kpad.passes.base import Padding, Pass
 from kpad.pipelines.named import encoding_passes, generation_passes
+from kpad.program import Precision
 from kpad.targets import find_target
 
 PLUGIN_GROUP = "kpad.plugins"
@@ -30,6 +31,7 @@ PASSES: dict[str, type[Pass]] = {
 class _PipelineOptions:
     target: str = ""
     padding: Padding = "auto"
+    precision: Precision = "f32"
 
 
 def register_pass(cls: PassClass) -> PassClass:
@@ -49,7 +51,7 @@ def create_pipeline(name: str, options: str) -> list[Pass]:
     target = chosen.target or PIPELINES[name]
     if chosen.target and find_target(target).driver != find_target(PIPELINES[name]).driver:
         raise Error(f"{name} cannot compile for the target '{target}'")
-    return [*encoding_passes(target, chosen.padding), *generation_passes()]
+    return [*encoding_passes(target, chosen.padding, chosen.precision), *generation_passes()]
 
 
 def options_of(cls: type) -> dict[str, dataclasses.Field[Any]]:

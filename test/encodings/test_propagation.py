@@ -145,7 +145,7 @@ def test_poison_is_in_the_gap(target):
         function.attributes["function_type"] = ir.TypeAttr.get(kind)
 
     module = pipelines.parse(g.text()).run(poisoned(f"{target}{{padding=always}}"))
-    model = module.run(return_the_storage).compile(pipelines.Pipeline())
+    model = module.run(return_the_storage).compile(pipelines.Pipeline(), threads=1)
     [storage] = model.run(None, {"arg0": g.inputs[0].array})
     np.testing.assert_array_equal(storage[:, :16], g.inputs[0].array + 1)
     assert storage.shape[1] > 16 and np.isnan(storage[:, 16:]).all()

@@ -57,7 +57,7 @@ def test_it_is_propagated_fused_resolved_and_run(graph):
     fused = str(module.run(PIPELINE.until("kpad-fuse-encodings")))
     assert "region -> (tensor<2x5x8xf32, #test.odd_rows<{k_dims = [2], extra = 3}>>)" in fused
     assert "tensor<2x5x11xf32>" in str(module.run(PIPELINE))
-    graph.check(module.compile(PIPELINE))
+    graph.check(module.compile(PIPELINE, threads=1))
 
 
 def test_a_layout_that_loses_elements_is_refused(graph):

@@ -46,6 +46,15 @@ def test_copies_and_kernels_left_to_iree():
     assert (left.status, left.zeros, right.status, right.zeros) == ("copied", 9, "packed", 9)
 
 
+def test_narrow_storage_takes_fewer_bytes():
+    g = Graph()
+    g.output(g.matmul(g.input([5, 32]), g.constant([32, 64])))
+    explanation = parse(g.text()).compile("cpu{precision=f16}").explain()
+    weight = explanation.contractions[0].operands[1]
+    assert (weight.storage, weight.extra_bytes) == ("f16", -32 * 64 * 2)
+    assert "as f16" in str(explanation)
+
+
 def test_command_on_an_artifact(model_path, tmp_path, capsys):
     kpad.compile(model_path).save(artifact := tmp_path / "model.kpad")
     report, page = tmp_path / "report.json", tmp_path / "page.html"

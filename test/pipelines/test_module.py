@@ -24,7 +24,7 @@ def test_printed_ir_can_be_parsed_and_finished_after_any_pass(graph):
     module = parse(graph.text())
     for step in Pipeline("cpu{padding=always}"):
         module = parse(str(module.run(step)))
-    graph.check(module.compile(Pipeline()))
+    graph.check(module.compile(Pipeline(), threads=1))
 
 
 def test_a_function_can_be_inserted_as_a_pass(graph):

@@ -37,7 +37,7 @@ func.func @f(%x: tensor<8x250xf32>) {
 // -----
 
 func.func @f(%x: tensor<8x250xf32>) {
-  // expected-error @+1 {{neither an integer nor a list}}
+  // expected-error @+1 {{k_dims must be a list of dims}}
   %e = "kpad.set_encoding"(%x) : (tensor<8x250xf32>) -> tensor<8x250xf32, #kpad.matmul_k<{k_dims = "k"}>>
   return
 }
