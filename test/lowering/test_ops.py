@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from onnx_text import check, parse
 
+import kpad
+
 IMAGE = "float[N,4,S,6] x"
 SIZES = [{"N": 3, "S": 5}, {"N": 1, "S": 18}]
 
@@ -170,3 +172,14 @@ def test_several_updates_of_the_same_zeros_stay_apart():
         opset=24,
     )
     check(model)
+
+
+def test_tiny_log_probabilities_and_integer_means():
+    model = parse(
+        """float[2,2] x { y = LogSoftmax(x) t = Cast <to = 7> (x)
+        z = ScatterElements <reduction = "mean"> (t, [[1, 1]], [[-5, 0]]) }""",
+        opset=29,
+    )
+    y, z = kpad.compile(model).run(None, {"x": [[20, 0], [0, 3]]})
+    np.testing.assert_allclose(y[0], [-np.exp(-20), -20], rtol=1e-5)
+    assert z.tolist() == [[20, 0], [-3, 1]]

@@ -24,10 +24,14 @@ def _softmax(b: Builder, op: Call) -> Tensor:
         softmax = linalg.SoftmaxOp([output.type], x.value, output, x.layout.index(axis))
         return b.cast(replace(x, value=softmax.results[0]), op.result_type)
     shifted = b.map(lambda e, top: e - top, x, keep_axes(b, largest(b, x, [axis]), x, [axis]))
-    total = keep_axes(b, sum_of(b, shifted, [axis], f.exp), x, [axis])
     if op.kind == "Softmax":
+        total = keep_axes(b, sum_of(b, shifted, [axis], f.exp), x, [axis])
         return b.map(lambda e, sum_: f.exp(e) / sum_, shifted, total, dtype=op.result_type)
-    return b.map(lambda e, log: e - log, shifted, b.map(f.log, total), dtype=op.result_type)
+    # The largest term is 1, and is left out of the sum so that it cannot swamp tiny ones.
+    rest = sum_of(b, shifted, [axis], lambda e: e.equals(0).select(0, f.exp(e)))
+    ties = sum_of(b, shifted, [axis], lambda e: e.equals(0).to(e.dtype))
+    logs = keep_axes(b, b.map(lambda a, n: f.log1p(a + (n - 1)), rest, ties), x, [axis])
+    return b.map(lambda e, log: e - log, shifted, logs, dtype=op.result_type)
 
 
 @lowers("Hardmax")

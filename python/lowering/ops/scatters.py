@@ -48,9 +48,12 @@ def _scatter(
         return apply(_REDUCTIONS[reduction], data, updates)
     totals = apply(operator.add, *(b.cast(x, working_type(x.dtype)) for x in (data, updates)))
     counts = apply(operator.add, filled(1, I64, data.shape), filled(1, I64, updates.shape))
-    return b.map(
-        lambda total, n: f.divide(total, n.to(total.dtype)), totals, counts, dtype=data.dtype
-    )
+
+    def mean(total: Scalar, count: Scalar) -> Scalar:
+        count = count.to(total.dtype)
+        return f.divide(total if total.is_float else total - f.modulo(total, count), count)
+
+    return b.map(mean, totals, counts, dtype=data.dtype)  # integers round down
 
 
 def _linear(b: Builder, at: Sequence[Scalar], shape: Sequence[Dim]) -> Scalar:
