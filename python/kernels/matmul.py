@@ -18,7 +18,7 @@ from kpad.encodings import Layout
 from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.ops import element_type
 from kpad.ir.structured import Position
-from kpad.kernels.builder import Condition, Lanes, Values
+from kpad.kernels.builder import Lanes, Values
 from kpad.kernels.depth import DepthBlock, DepthBlocks
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.groups import add_groups
@@ -30,8 +30,6 @@ from kpad.kernels.runs import Run, Tile
 from kpad.kernels.sharing import my_shares, unflatten
 from kpad.kernels.tiles import free_registers
 from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute, symbols_of
-
-_TILES_WORTH_WIDENING = 5  # that share narrow weights; fewer widen them in registers
 
 
 def generate_matmul(evaluator: Evaluator, tag: KernelTag) -> None:
@@ -58,9 +56,8 @@ class _Matmul:
         self.sums = Buffer.on_stack(
             b, kept * tag.tile_rows * self.width, element_type(problem.op.init)
         )
-        self.copies: Condition = not self.layout.panel
-        if self.layout.storage and problem.unit == 1:
-            self.copies = b.less(_TILES_WORTH_WIDENING - 1, self.tiles)
+        # Narrow weights are widened by a block's first tile, which leaves a copy for the others.
+        self.widens = bool(self.layout.storage) and problem.unit == 1 and self.tiles != 1
         self.copy = Panels.on_stack(
             b, tag.lanes, tag.tile_vectors, self.depth.longest + tag.lanes, tag.block_panels
         )
@@ -77,9 +74,8 @@ class _Matmul:
             first_panel = column_block * tag.block_panels
             with b.when(b.less(first, stop)), b.loop(self.depth.count) as depth_block:
                 block = self.depth.block(b, depth_block)
-                if self.copies is not False:
-                    with b.when(self.copies):
-                        self._copy_block(batch, first_panel, block)
+                if not self.layout.panel:
+                    self._copy_block(batch, first_panel, block)
                 with b.loop(count := b.let(stop - first)) as number:
                     index = b.let(base + first + number)
                     row = b.let(index * self.short + minimum(index, self.taller))
@@ -97,14 +93,15 @@ class _Matmul:
         with b.when(is_last):
             self._prefetch_epilogue(tile, height)
         accumulate = partial(self._each_panel, tile, slot)
-        if isinstance(self.copies, bool):
-            b.switch(height, heights, partial(accumulate, self.copies))
-        else:
-            shortest = tag.tile_rows - -(-(tag.tile_rows - 1) // _TILES_WORTH_WIDENING)
-            with b.when(self.copies):
-                b.switch(height, range(tag.tile_rows, shortest - 1, -1), partial(accumulate, True))
-            with b.when(b.less(self.tiles, _TILES_WORTH_WIDENING)):
+        tall = [rows for rows in heights if rows >= tag.tile_rows - 1]
+        if self.widens and tall:
+            is_copied = b.all_of([b.less(0, tile.number), b.less(0, tile.is_one_of_many)])
+            with b.when(is_copied):
+                b.switch(height, tall, partial(accumulate, True))
+            with b.when(b.any_of([b.less(tile.number, 1), b.less(tile.is_one_of_many, 1)])):
                 b.switch(height, heights, partial(accumulate, False))
+        else:
+            b.switch(height, heights, partial(accumulate, not self.layout.panel))
         with b.when(is_last):
             self._finish(tile, height, slot)
 
@@ -135,7 +132,8 @@ class _Matmul:
 
         def add(number: Dim, sums: Values) -> Values:
             if self.problem.unit == 1:
-                return add_floats(run(number), sums, self.copy if from_copy else None)
+                keeps = self.widens and rows >= self.tag.tile_rows - 1
+                return add_floats(run(number), sums, self.copy, from_copy, keeps)
             return (add_pairs if self.layout.storage else add_integers)(run(number), sums)
 
         def load() -> Values:
@@ -191,8 +189,6 @@ class _Matmul:
         first = first_panel * tag.panel
         count: Dim = self.width
         columns = problem.columns
-        if self.layout.panel:  # whole panels are stored, and need no mask
-            columns = ceildiv(columns, tag.panel) * tag.panel
         if columns % count != 0:
             count = b.let(minimum(count, columns - first))
         with b.loop(block.runs) as run:

@@ -49,7 +49,7 @@ class Panels:
 
             def copy(start: Dim, active: Lanes) -> None:
                 elements = evaluator.element(value, position(k, start + active.index), active)
-                self._store(b.to_f32(elements), start // self.width, first_k + k)
+                self.store(b.to_f32(elements), start // self.width, first_k + k)
 
             b.each_vector(columns, self.width, copy)
         return None
@@ -77,11 +77,11 @@ class Panels:
                 rows = [square.load_vector(lane * width, width) for lane in range(width)]
                 kept = active.count if isinstance(active.count, int) else width
                 for k, elements in enumerate(transpose(b, rows)[:kept]):
-                    self._store(elements, vector, first_k + start + k)
+                    self.store(elements, vector, first_k + start + k)
 
             b.each_vector(depth, width, copy)
 
-    def _store(self, elements: ir.Value, vector: Dim, k: Dim) -> None:
+    def store(self, elements: ir.Value, vector: Dim, k: Dim) -> None:
         self.buffer.store_vector(elements, self._start(vector, k), self.width)
 
     def _start(self, vector: Dim, k: Dim) -> Dim:

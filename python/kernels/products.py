@@ -14,8 +14,8 @@ from kpad.kernels.values import type_of
 from kpad.symbolic import Dim, minimum
 
 
-def add_floats(run: Run, sums: Values, copy: Panels | None) -> Values:
-    """The weights come from `copy` if there is one, and else from their own panels."""
+def add_floats(run: Run, sums: Values, copy: Panels, from_copy: bool, keeps: bool) -> Values:
+    """The weights come from `copy`, or from their own panels and then, if it `keeps`, go there."""
     b, tag, problem = run.b, run.tag, run.problem
     rows = run.row_addresses()
 
@@ -25,15 +25,21 @@ def add_floats(run: Run, sums: Values, copy: Panels | None) -> Values:
         return b.to_f32(problem.activations.buffer.load(rows(row, k)))
 
     if not (problem.weights and problem.weights.layout.panel):
-        assert copy is not None
         return multiply_add(b, sums, tag.tile_vectors, run.length, left, _from_copy(run, copy))
     weights = problem.weights.buffer
     address, ahead = run.panel_addresses(), run.prefetcher(unrolling(len(sums)))
 
-    def packed(k: Dim, vector: int) -> ir.Value:
-        return b.to_f32(weights.load_vector(address(k) + vector * tag.lanes, tag.lanes))
+    spacing = b.opaque(run.tile.is_one_of_many) if keeps else 0
 
-    right = _from_copy(run, copy) if copy else packed
+    def packed(k: Dim, vector: int) -> ir.Value:
+        wide = b.to_f32(weights.load_vector(address(k) + vector * tag.lanes, tag.lanes))
+        if keeps:  # with few tiles nothing reads the copy, so one row of it takes every store
+            copy.store(
+                wide, run.tile.local_panel * tag.tile_vectors + vector, (run.done + k) * spacing
+            )
+        return wide
+
+    right = _from_copy(run, copy) if from_copy else packed
     return multiply_add(b, sums, tag.tile_vectors, run.length, left, right, ahead)
 
 

@@ -22,6 +22,11 @@ class Tile:
     number: Dim  # among the tiles that share this block of weights
     count: Dim
 
+    @property
+    def is_one_of_many(self) -> Dim:
+        """1 or 0. Such a tile is at most one row short of full."""
+        return minimum(self.count // 5, 1)
+
 
 class Run:
     def __init__(
