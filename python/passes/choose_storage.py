@@ -45,9 +45,10 @@ class _Product:
     def of(cls, region: ir.Operation, tag: KernelTag, weights: Weights) -> "_Product | None":
         [op] = contractions_in(region)
         roles = roles_of(op, Shapes())
-        set_op = roles and producer(op.inputs[roles.rhs], SET_ENCODING)
-        load = set_op and constant_loader(set_op.operands[0], weights)
-        if roles is None or load is None or len(users(op.inputs[roles.rhs])) > 1:
+        assert roles is not None
+        set_op = producer(op.inputs[roles.rhs], SET_ENCODING)
+        load = constant_loader(set_op.operands[0], weights) if set_op else None
+        if load is None or len(users(op.inputs[roles.rhs])) > 1:
             return None
         weight = SetEncodingOp(set_op)
         return None if weight.encoding.is_resolved else cls(op, roles, tag, weight, load())

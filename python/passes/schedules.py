@@ -18,8 +18,8 @@ _COST_OF_A_VECTOR = {4: 1.0, 3: 1.01, 2: 1.08, 1: 1.6}
 def matmul_schedule(
     contraction: Structured, roles: Roles, shapes: Shapes, vectors: VectorUnit
 ) -> KernelTag:
-    columns = shapes.of_loops(contraction)[roles.column]
-    columns = columns if isinstance(columns, int) else _BLOCK_COLUMNS
+    size = shapes.of_loops(contraction)[roles.column]
+    columns = size if isinstance(size, int) else _BLOCK_COLUMNS
 
     def cost(count: int) -> float:
         """A last panel costs as much as a full one."""

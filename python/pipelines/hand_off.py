@@ -12,6 +12,8 @@ from kpad.ir.tools import run_iree_compile
 from kpad.kernels.generate import GenerateKernels
 from kpad.lowering import lower_mlir
 from kpad.passes.materialize_encodings import MaterializeEncodings
+from kpad.passes.stored_tables import table_keys
+from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.module import Module
 from kpad.pipelines.pipeline import Pipeline
 from kpad.program import Program
@@ -34,16 +36,19 @@ def compile_module(module: Module, pipeline: Pipeline, threads: int | None) -> M
     final = resolved.run(*passes[split:])
     keys = [*weights_used(resolved.operation), *weights_used(final.operation)]
     keys += [spec.default for spec in signature.inputs if spec.default]
+    with final.operation.context, final.operation.location:
+        bytecode = compile_to_bytecode(final.operation, target)
     program = Program(
         signature,
         target.name,
         target.driver,
         target.architecture,
         target.cpu_features,
-        compile_with_iree(final.operation, target),
+        bytecode,
         resolved.operation.get_asm(enable_debug_info=True),
         _known(final.compilation.weights, keys),
         tuple(final.compilation.dispatches),
+        table_keys(resolved.operation),
     )
     with tempfile.TemporaryDirectory() as folder:  # the mapping outlives the file
         write_artifact(program, path := Path(folder) / "model.kpad")

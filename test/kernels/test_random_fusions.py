@@ -1,4 +1,4 @@
-"""Seeded graphs of the ops that kernels fuse. KPAD_RANDOM_GRAPHS=FIRST:STOP runs others."""
+"""Seeded graphs of the ops that kernels fuse. KPAD_RANDOM_FUSIONS=FIRST:STOP runs others."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from support import run_onnxruntime
 
 import kpad
 
-SEEDS = range(*map(int, os.environ.get("KPAD_RANDOM_GRAPHS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("KPAD_RANDOM_FUSIONS", "0:6").split(":")))
 SIZES = [1, 2, 3, 8, 16, 19, 32, 70]
 LARGEST = 20_000
 
