@@ -155,9 +155,11 @@ class _Grouping:
 
     def _leads_to_copy(self, reshape: ir.Operation) -> bool:
         op: ir.Operation | None = reshape
-        while op is not None and op.name in _FREE:
+        for _ in range(_MAX_OPS):  # a longer chain could not join a group
+            if op is None or op.name not in _FREE:
+                return op in self._order and op not in self._claimed and is_view(op)
             op = producer(op.operands[0])
-        return op is not None and op in self._order and op not in self._claimed and is_view(op)
+        return False
 
     def _start_group(self, op: ir.Operation) -> None:
         native = self._fits(op, native=True)

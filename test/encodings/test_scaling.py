@@ -56,3 +56,13 @@ def calls_for(graph):
 @pytest.mark.parametrize("build", [layers, many_readers, many_views])
 def test_four_times_the_ops_take_four_times_the_work(build):
     assert calls_for(build(40)) < 4.1 * calls_for(build(10))
+
+
+def test_forming_regions_is_linear_on_a_long_chain_of_views():
+    def calls(count):
+        module = pipelines.parse(many_views(count).text())
+        with cProfile.Profile() as profile:
+            module.run("kpad-form-dispatch-regions{target=x86_64+avx2}")
+        return pstats.Stats(profile).total_calls
+
+    assert calls(400) < 4.4 * calls(100)
