@@ -76,20 +76,21 @@ def repeat_while(
     after: Sequence[Tensor],
 ) -> tuple[Scalar, list[Tensor]]:
     """Like `repeat`, but the step's first result says whether to go on. Also gives the count."""
-    values = [b.sizes.value(0), starts.value, *_values(b, initial, inside)]
+    # The scalars come last: IREE crashes if one before a tensor turns out constant and is dropped.
+    values = [*_values(b, initial, inside), b.sizes.value(0), starts.value]
     most = None if limit is None else b.sizes.scalar(limit)
     types = [value.type for value in values]
     op = scf.WhileOp(types, values)
     with ir.InsertionPoint(block := op.before.blocks.append(*types)):
-        done, going = Scalar(block.arguments[0], INDEX), Scalar(block.arguments[1], starts.dtype)
+        done, going = Scalar(block.arguments[-2], INDEX), Scalar(block.arguments[-1], starts.dtype)
         scf.ConditionOp((going if most is None else going & (done < most)).value, block.arguments)
     with b.scope(block := op.after.blocks.append(*types)):
-        b.sizes.bind(iteration, block.arguments[0])
-        condition, *state = step(_tensors(b, list(block.arguments)[2:], inside))
-        values = [b.sizes.value(iteration + 1), read_only_element(b, condition).value]
-        values += _values(b, state[: len(inside)], inside)
+        b.sizes.bind(iteration, block.arguments[-2])
+        condition, *state = step(_tensors(b, list(block.arguments)[:-2], inside))
+        values = _values(b, state[: len(inside)], inside)
+        values += [b.sizes.value(iteration + 1), read_only_element(b, condition).value]
     scf.YieldOp(values, ip=ir.InsertionPoint(block))
-    return Scalar(op.results[0], INDEX), _tensors(b, list(op.results)[2:], after)
+    return Scalar(op.results[-2], INDEX), _tensors(b, list(op.results)[:-2], after)
 
 
 def read_only_element(b: Builder, x: Tensor) -> Scalar:

@@ -114,10 +114,14 @@ def _lengthen(
     zeros: bool,
     poison: bool,
 ) -> ir.Value:
-    if zeros and (region is None or not any(map(is_reduction, region_ops(region)))):
+    has_reduction = region is not None and any(map(is_reduction, region_ops(region)))
+    lengths = zip(source.type.shape, storage.shape, strict=True)
+    is_mostly_padding = any(0 < 2 * before <= after for before, after in lengths)
+    if zeros and not has_reduction and not (region is not None and is_mostly_padding):
         return _pad_with_zeros(source, storage)
     if zeros or poison:
-        # IREE cannot always pad after a reduction in one dispatch, so a fill comes first.
+        # IREE cannot always pad after a reduction, or a tile that is all padding, in one
+        # dispatch. So a fill comes first.
         with ir.InsertionPoint(region) if region else nullcontext():
             buffer = _filled(storage, sizes, poison=not zeros)
     else:

@@ -83,16 +83,16 @@ def module_of(first):
 
 
 @pytest.mark.parametrize("first", range(0, GRAPHS, GRAPHS_PER_MODULE))
-def test_padded_results_match_numpy(first):
-    graph = module_of(first)
+def test_results_match_numpy_with_encodings_on_and_off(first):
+    graph, unencoded = module_of(first), pipelines.Pipeline("cpu").replace("kpad-set-encodings")
     model = compile_for_kpad_kernels(graph.text())
     described = " ".join(text for each in model._artifact.dispatches for text in each.operands)
     assert "zeros" in described and "gap" in described
-    graph.check(model)
+    off = graph.check(pipelines.parse(graph.text()).compile(unencoded, threads=1))
+    assert_close(graph.check(model), off)
 
 
 @pytest.mark.parametrize("first", range(0, GRAPHS, 20 * GRAPHS_PER_MODULE))
-def test_results_are_the_same_without_encodings_and_with_iree_kernels(first):
-    graph, unencoded = module_of(first), pipelines.Pipeline("cpu").replace("kpad-set-encodings")
-    off = graph.check(pipelines.parse(graph.text()).compile(unencoded, threads=1))
-    assert_close(graph.check(compile_for_iree_kernels(graph.text())), off)
+def test_results_match_numpy_with_iree_kernels(first):
+    graph = module_of(first)
+    graph.check(compile_for_iree_kernels(graph.text()))

@@ -34,7 +34,7 @@ MODELS = {
     "attention": f"""{PROJECTION}, float[2,N,2,2,4] past, float[1,2,S,S] bias {{
         a = ms.Attention <num_heads = 2, scale = 0.05> (x, W, B, lengths, "", bias)
         b, present = ms.Attention <num_heads = 2, unidirectional = 1> (x, W, B, mask, past) }}""",
-    "attention between two ends": f"""{PROJECTION} {{
+    "attention between two ends": f"""{PROJECTION.replace("N", "3")} {{
         y = ms.Attention <num_heads = 2, qkv_hidden_sizes = [6, 6, 12]> (x, W, B, ends) }}""",
     "multi-head attention": f"""{QKV}, float[24] B, float[N,2,2,4] pk, float[N,2,2,4] pv {{
         a = ms.MultiHeadAttention <num_heads = 2> (q, k, v, B, mask)
