@@ -29,6 +29,7 @@ TURN_SECONDS = 0.15
 # Beyond these an answer is wrong, not just rounded in another order.
 _TOLERANCE = 1e-3
 _NARROW_FLOAT_TOLERANCE = 3e-2
+_QUANTIZED_TOLERANCE = 0.1  # a last bit can move a value to the next code
 _LOSSY_TOLERANCE = 1.0
 
 
@@ -168,7 +169,7 @@ def compare(
                 result.load_seconds = worker.load(engine, path, feeds, threads)
                 result.peak_bytes = worker.peak_memory() if memory else None
                 outputs[name] = worker.outputs()
-        _check(comparison, outputs, expected)
+        _check(comparison, outputs, expected, _tolerance(artifact, outputs["kpad"], precision))
 
         progress(f"timing {rounds} rounds")
         names = list(outputs)
@@ -214,18 +215,25 @@ def cpu_name() -> str:
     return platform.processor() or platform.machine()
 
 
+def _tolerance(artifact: Artifact, outputs: Sequence[Array], precision: str) -> float:
+    if precision != "f32":
+        return _LOSSY_TOLERANCE
+    if any("xi8" in text for dispatch in artifact.dispatches for text in dispatch.operands):
+        return _QUANTIZED_TOLERANCE
+    narrow = any(a.dtype.kind not in "biu" and a.itemsize < 4 for a in outputs)
+    return _NARROW_FLOAT_TOLERANCE if narrow else _TOLERANCE
+
+
 def _check(
     comparison: Comparison,
     outputs: dict[str, list[Array]],
     expected: tuple[str, list[Array]] | None,
+    tolerance: float,
 ) -> None:
     expected = expected or next(((name, outputs[name]) for name in PEERS if name in outputs), None)
     if expected is None:
         return
     comparison.reference, arrays = expected
-    narrow = any(a.dtype.kind not in "biu" and a.itemsize < 4 for a in outputs["kpad"])
-    tolerance = _NARROW_FLOAT_TOLERANCE if narrow else _TOLERANCE
-    tolerance = tolerance if comparison.precision == "f32" else _LOSSY_TOLERANCE
     for name in outputs.keys() - {comparison.reference}:
         error = relative_error(outputs[name], arrays)
         with _failure_noted(comparison.results[name]):
