@@ -1,7 +1,7 @@
 """The attribute on a dispatch region that names its kernel and that kernel's schedule."""
 
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal
 
 from iree.compiler import ir
 
@@ -12,16 +12,30 @@ ATTRIBUTE = "kpad.kernel"
 
 @dataclass(frozen=True)
 class KernelTag:
-    """Stored in artifacts: a new field needs a default that keeps old ones working."""
+    """Stored in artifacts: a new field needs a default that keeps old ones working.
 
-    name: Literal["matmul", "attention", "rows"]
-    lanes: int  # f32 elements in a vector register
+    A number is positive unless its field gives another `least`.
+    """
+
+    name: Literal["matmul", "attention", "rows"] = field(
+        metadata={"choices": ("matmul", "attention", "rows")}
+    )
+    lanes: int = field(metadata={"choices": (4, 8, 16)})  # f32 elements in a vector register
     tile_rows: int = 1
     tile_vectors: int = 1
     block_rows: int = 1  # rows of the result in a workgroup
     block_panels: int = 1  # register tiles across a workgroup
     block_depth: int = 1  # steps of k between visits to an accumulator
     instructions: str = ""  # the dot products that it may use, as in `VectorUnit`
+    # The rest are for matmuls. Which of the two loops over blocks is the outer one:
+    outer: str = field(default="rows", metadata={"choices": ("rows", "columns")})
+    bands: int = 1  # that the inner one is cut into, so that threads divide it instead
+    unroll: int = field(default=0, metadata={"least": 0})  # steps of k; 0 goes by the tile's size
+    # How far ahead packed weights are fetched: into the L2 cache, and from there into L1.
+    prefetch_blocks: int = field(default=1, metadata={"least": 0})
+    prefetch_steps: int = field(default=0, metadata={"least": 0})
+    # Cache lines between the left operand's rows, if it is encoded. -1 asks the cost model.
+    row_gap: int = field(default=-1, metadata={"least": -1})
 
     def has(self, instruction: str) -> bool:
         return instruction in self.instructions.split(",")
@@ -31,15 +45,21 @@ class KernelTag:
         """Columns in a register tile."""
         return self.lanes * self.tile_vectors
 
+    @property
+    def is_valid(self) -> bool:
+        return all(_allows(spec, getattr(self, spec.name)) for spec in fields(self))
+
 
 def set_tag(region: ir.Operation, tag: KernelTag) -> None:
     i64 = ir.IntegerType.get_signless(64)
-    fields = {
-        key: ir.StringAttr.get(value) if isinstance(value, str) else ir.IntegerAttr.get(i64, value)
-        for key, value in asdict(tag).items()
-        if value not in (1, "") or key == "lanes"
+    entries = {
+        spec.name: ir.StringAttr.get(value)
+        if isinstance(value, str)
+        else ir.IntegerAttr.get(i64, value)
+        for spec in fields(tag)
+        if (value := getattr(tag, spec.name)) != spec.default
     }
-    region.attributes[ATTRIBUTE] = ir.DictAttr.get(fields)
+    region.attributes[ATTRIBUTE] = ir.DictAttr.get(entries)
 
 
 def tag_of(region: ir.Operation | None) -> KernelTag | None:
@@ -47,10 +67,17 @@ def tag_of(region: ir.Operation | None) -> KernelTag | None:
         return None
     attribute = region.attributes[ATTRIBUTE]
     try:
-        tag = KernelTag(**{field.name: field.attr.value for field in attribute})
-        name, *numbers, _ = asdict(tag).values()
-        if name in ("matmul", "attention", "rows") and min(numbers) > 0 and tag.lanes in (4, 8, 16):
+        tag = KernelTag(**{entry.name: entry.attr.value for entry in attribute})
+        if tag.is_valid:
             return tag
     except (TypeError, AttributeError):
         pass
     raise error_at(region, f"{attribute} is not a kernel's name with a positive schedule")
+
+
+def _allows(spec: Field[Any], value: object) -> bool:
+    if "choices" in spec.metadata:
+        return any(type(value) is type(c) and value == c for c in spec.metadata["choices"])
+    if spec.type is int:
+        return type(value) is int and value >= spec.metadata.get("least", 1)
+    return type(value) is type(spec.default)

@@ -1,6 +1,6 @@
 """The kernel for one contraction and its epilogue: matmuls in any spelling, and convolutions.
 
-    for each block of rows, and each block of columns:    shared among the workgroups
+    for each block of rows and of columns, in the tag's order:    shared among the workgroups
       for each block of k:
         for each tile of rows:
           for each panel of columns: sum over k in registers, prefetching the next block
@@ -27,7 +27,7 @@ from kpad.kernels.packing import Panels
 from kpad.kernels.problem import Problem
 from kpad.kernels.products import add_floats, add_integers, add_pairs
 from kpad.kernels.runs import Run, Tile
-from kpad.kernels.sharing import my_shares, unflatten
+from kpad.kernels.sharing import in_bands, my_shares, unflatten
 from kpad.kernels.tiles import free_registers
 from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute, symbols_of
 
@@ -66,9 +66,12 @@ class _Matmul:
         b, tag, tiles = self.b, self.tag, self.tiles
         row_blocks = b.let(ceildiv(tiles, self.tiles_in_block))
         panels = ceildiv(self.problem.columns, tag.panel)
-        grid = [*self.problem.batch, row_blocks, ceildiv(panels, tag.block_panels)]
-        with my_shares(b, product(grid)) as share:
-            *batch, row_block, column_block = unflatten(b, share.item, grid)
+        column_blocks = ceildiv(panels, tag.block_panels)
+        with my_shares(b, product([*self.problem.batch, row_blocks, column_blocks])) as share:
+            if tag.outer == "rows":
+                *batch, row_block, column_block = self._place(share.item, row_blocks, column_blocks)
+            else:
+                *batch, column_block, row_block = self._place(share.item, column_blocks, row_blocks)
             base = b.let(tiles * row_block // row_blocks)
             first, stop = share.of(b.let(tiles * (row_block + 1) // row_blocks - base))
             first_panel = column_block * tag.block_panels
@@ -79,7 +82,17 @@ class _Matmul:
                 with b.loop(count := b.let(stop - first)) as number:
                     index = b.let(base + first + number)
                     row = b.let(index * self.short + minimum(index, self.taller))
-                    self._tile(Tile(batch, row, first_panel, 0, block, number, count), index)
+                    tile = Tile(batch, row, first_panel, 0, block, number, count, tag.tile_rows)
+                    self._tile(tile, index)
+
+    def _place(self, item: Dim, outer: Dim, inner: Dim) -> list[Dim]:
+        """The indices of the batch, and of the two loops over blocks."""
+        b, batch = self.b, self.problem.batch
+        if self.tag.bands == 1 or 1 in (outer, inner):
+            return unflatten(b, item, [*batch, outer, inner])
+        outer, inner = b.let(outer), b.let(inner)
+        *indices, block = unflatten(b, item, [*batch, outer * inner])
+        return [*indices, *in_bands(b, block, outer, inner, self.tag.bands)]
 
     def _tile(self, tile: Tile, index: Dim) -> None:
         b, tag = self.b, self.tag

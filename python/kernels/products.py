@@ -9,7 +9,7 @@ from kpad.kernels.builder import SCALAR, Values
 from kpad.kernels.dots import SIGN_BITS, Bytes, Dots, intrinsic
 from kpad.kernels.packing import Panels
 from kpad.kernels.runs import Run
-from kpad.kernels.tiles import multiply_add, sum_steps, unrolling
+from kpad.kernels.tiles import multiply_add, sum_steps
 from kpad.kernels.values import type_of
 from kpad.symbolic import Dim, minimum
 
@@ -25,9 +25,12 @@ def add_floats(run: Run, sums: Values, copy: Panels, from_copy: bool, keeps: boo
         return b.to_f32(problem.activations.buffer.load(rows(row, k)))
 
     if not (problem.weights and problem.weights.layout.panel):
-        return multiply_add(b, sums, tag.tile_vectors, run.length, left, _from_copy(run, copy))
+        right = _from_copy(run, copy)
+        return multiply_add(
+            b, sums, tag.tile_vectors, run.length, left, right, unrolled=run.unrolled
+        )
     weights = problem.weights.buffer
-    address, ahead = run.panel_addresses(), run.prefetcher(unrolling(len(sums)))
+    address, ahead = run.panel_addresses(), run.prefetcher(run.unrolled)
 
     spacing = b.opaque(run.tile.is_one_of_many) if keeps else 0
 
@@ -40,7 +43,7 @@ def add_floats(run: Run, sums: Values, copy: Panels, from_copy: bool, keeps: boo
         return wide
 
     right = _from_copy(run, copy) if from_copy else packed
-    return multiply_add(b, sums, tag.tile_vectors, run.length, left, right, ahead)
+    return multiply_add(b, sums, tag.tile_vectors, run.length, left, right, ahead, run.unrolled)
 
 
 def add_pairs(run: Run, sums: Values) -> Values:
@@ -54,7 +57,7 @@ def add_pairs(run: Run, sums: Values) -> Values:
     def add(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
         return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, x, y)
 
-    left, (right, ahead) = _left_words(run), _right_words(run, len(sums))
+    left, (right, ahead) = _left_words(run), _right_words(run)
     assert left is not None
     return sum_steps(
         b,
@@ -65,6 +68,7 @@ def add_pairs(run: Run, sums: Values) -> Values:
         lambda k, vector: prepare(right(k, vector)),
         add,
         ahead,
+        run.unrolled,
     )
 
 
@@ -74,7 +78,7 @@ def add_integers(run: Run, sums: Values) -> Values:
     # Where the instruction wants the other sign, a . w is (a ^ 0x80) . w - 0x80 . w.
     flips = not dots.takes(run.problem.left_is_signed, True)
     signed = run.problem.left_is_signed != flips
-    words, ahead = _right_words(run, len(sums))
+    words, ahead = _right_words(run)
 
     def right(k: Dim, vector: int) -> Bytes:
         return dots.prepare(words(k, vector), True)
@@ -89,9 +93,11 @@ def add_integers(run: Run, sums: Values) -> Values:
     else:
         if run.problem.is_ragged:
             whole = b.let(whole - (run.step(whole)[-1] // run.problem.steps[-1]))
-        sums = sum_steps(
-            b, sums, vectors, whole, lambda row, k: prepare(fast(row, k)), right, dots.add, ahead
-        )
+
+        def left(row: int, k: Dim) -> Bytes:
+            return prepare(fast(row, k))
+
+        sums = sum_steps(b, sums, vectors, whole, left, right, dots.add, ahead, run.unrolled)
     sums = sum_steps(
         b,
         sums,
@@ -124,12 +130,10 @@ def _left_words(run: Run) -> Callable[[int, Dim], ir.Value] | None:
     return lambda row, k: activations.buffer.load_as(run.b.i32, rows(row, k))
 
 
-def _right_words(
-    run: Run, tile_size: int
-) -> tuple[Callable[[Dim, int], ir.Value], Callable[[Dim], None]]:
+def _right_words(run: Run) -> tuple[Callable[[Dim, int], ir.Value], Callable[[Dim], None]]:
     assert run.problem.weights is not None
     buffer, kind = run.problem.weights.buffer, type_of(run.b.i32, run.tag.lanes)
-    address, ahead = run.panel_addresses(), run.prefetcher(unrolling(tile_size))
+    address, ahead = run.panel_addresses(), run.prefetcher(run.unrolled)
     size = run.tag.lanes * run.problem.unit
     return lambda k, vector: buffer.load_as(kind, address(k) + vector * size), ahead
 

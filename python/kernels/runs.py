@@ -9,6 +9,7 @@ from kpad.kernels.depth import DepthBlock, DepthBlocks
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.memory import CACHE_LINE
 from kpad.kernels.problem import Operand, Problem
+from kpad.kernels.tiles import unrolling
 from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute
 
 
@@ -21,11 +22,12 @@ class Tile:
     block: DepthBlock
     number: Dim  # among the tiles that share this block of weights
     count: Dim
+    most_rows: int
 
     @property
     def is_one_of_many(self) -> Dim:
         """1 or 0. Such a tile is at most one row short of full."""
-        return minimum(self.count // 5, 1)
+        return minimum(self.count // max(5, self.most_rows - 1), 1)
 
 
 class Run:
@@ -43,6 +45,7 @@ class Run:
         self.tile, self.rows, self.length = tile, rows, tile.block.length
         self.done = number * self.length  # steps of this block in earlier runs
         self.step = depth.indices(self.b, tile.block, number)
+        self.unrolled = tag.unroll or unrolling(rows * tag.tile_vectors)
         self._blocks = depth.count
 
     def left(self, row: int, k: Dim, within: Dim = 0) -> Operand:
@@ -71,14 +74,32 @@ class Run:
         return lambda k: start + k * stride
 
     def prefetcher(self, steps: int, turns: int = 1) -> Callable[[Dim], None]:
-        """To be called with a counter, `turns` times for every `steps` steps.
+        """To be called with a counter, `turns` times for every `steps` steps."""
+        later_block = self._block_prefetcher(steps, turns)
 
-        Each tile fetches its part of the next block of weights, so that memory is busy all the
-        time. A lone tile reads one stream, which the hardware prefetches better.
+        def ahead(turn: Dim) -> None:
+            later_block(turn)
+            if self.tag.prefetch_steps:
+                self._prefetch_later_steps(turn, steps * self.problem.panel_stride // turns)
+
+        return ahead
+
+    def _prefetch_later_steps(self, turn: Dim, size: int) -> None:
+        assert self.problem.weights is not None
+        buffer = self.problem.weights.buffer
+        first = self.panel_addresses()(self.tag.prefetch_steps) + turn * size
+        for offset in range(0, size, CACHE_LINE // buffer.element_bytes):
+            buffer.prefetch(first + offset, locality=3)
+
+    def _block_prefetcher(self, steps: int, turns: int) -> Callable[[Dim], None]:
+        """Each tile fetches its part of a later block of weights, so that memory is always busy.
+
+        A lone tile reads one stream, which the hardware prefetches better.
         """
         assert self.problem.weights is not None
         b, tag, tile, buffer = self.b, self.tag, self.tile, self.problem.weights.buffer
-        if self.problem.rows == self.rows or 2 * self.rows <= tag.tile_rows:
+        distance = tag.prefetch_blocks
+        if not distance or self.problem.rows == self.rows or 2 * self.rows <= tag.tile_rows:
             return lambda turn: None
         stride, line = self.problem.panel_stride, CACHE_LINE // buffer.element_bytes
         # A full tile is seldom one of few, so it need not cover as much.
@@ -87,16 +108,16 @@ class Run:
             fewest_tiles = max(1, min(self.problem.rows, tag.block_rows) // (2 * tag.tile_rows))
         count = max(1, round(steps * stride / (line * turns * fewest_tiles)))
         size = tile.block.runs * self.length
-        is_last = (tile.block.number + 1) // self._blocks
-        skipped = is_last * (tag.block_panels - 1) * product(self.problem.steps)
+        wraps = (tile.block.number + distance) // self._blocks
+        skipped = wraps * (tag.block_panels - 1) * product(self.problem.steps)
         spacing = ceildiv(steps * stride, tile.count * count * turns)
         spacing = b.opaque(
             minimum(tile.count - 1, 1)
             * minimum(spacing, max(line, -(-steps * stride // (count * turns * fewest_tiles))))
         )
         earlier = (tile.number * size + self.done) // steps * count * turns
-        first = self._panel_start + (size - self.done + skipped) * stride + earlier * spacing
-        first = b.opaque(first)
+        first = self._panel_start + (distance * size - self.done + skipped) * stride
+        first = b.opaque(first + earlier * spacing)
 
         def next_block(turn: Dim) -> None:
             for number in range(count):

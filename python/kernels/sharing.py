@@ -40,6 +40,16 @@ def my_shares(b: Builder, items: Dim) -> Iterator[Share]:
         yield Share(b, item, b.let(maximum(start - base, 0)), b.let(minimum(stop - base, _COUNT)))
 
 
+def in_bands(b: Builder, index: Dim, outer: Dim, inner: Dim, bands: int) -> tuple[Dim, Dim]:
+    """(outer, inner) indices, where the inner loop is cut into bands that are walked in turn."""
+    band = b.let(((index // outer + 1) * bands - 1) // inner)
+    first = b.let(inner * band // bands)
+    width = b.let(inner * (band + 1) // bands - first)
+    within = b.let(index - outer * first)
+    position = b.let(within // width, outer)
+    return position, b.let(first + within - position * width, inner)
+
+
 def unflatten(b: Builder, index: Dim, sizes: list[Dim]) -> list[Dim]:
     """Row-major indices as symbols with their limits, which later divisions can use."""
     indices: list[Dim] = []

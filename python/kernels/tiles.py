@@ -37,6 +37,7 @@ def multiply_add(
     left: Callable[[int, Dim], ir.Value],
     right: Callable[[Dim, int], ir.Value],
     ahead: Callable[[Dim], None] = lambda group: None,
+    unrolled: int = 0,
 ) -> Values:
     """`sum_steps` for floats, where `left` gives scalars."""
     width = width_of(sums[0])
@@ -45,7 +46,7 @@ def multiply_add(
         return b.fma(x, y, total)
 
     return sum_steps(
-        b, sums, vectors, depth, lambda *at: b.splat(left(*at), width), right, add, ahead
+        b, sums, vectors, depth, lambda *at: b.splat(left(*at), width), right, add, ahead, unrolled
     )
 
 

@@ -1,4 +1,4 @@
-"""Register tiles and cache blocks for the matmul kernel."""
+"""The register tiles and cache blocks that kernels have unless they are tuned."""
 
 from dataclasses import replace
 
