@@ -46,6 +46,7 @@ def compile(
     calibration: Calibration | None = None,
     example_inputs: Any = None,
     dynamic_shapes: Any = None,
+    vscale: int | None = None,
 ) -> Model:
     """Compiles a model, or finds the result in the cache.
 
@@ -53,9 +54,12 @@ def compile(
     A `precision` other than f32 rounds the operands of matmuls and convolutions.
     With int8, `calibration` gives inputs from which the activations' scales are fixed.
     A PyTorch module is traced with `example_inputs` and `dynamic_shapes`, as by `torch.export`.
+    `vscale` specializes a target with scalable vectors for a length of that many times 128 bits.
     `threads` defaults to every core that the process may use.
     """
     threads = thread_count(threads)
+    if vscale is not None:
+        target = find_target(target, vscale).name
     if example_inputs is not None or hasattr(model, "named_parameters"):
         from kpad.converters.pytorch import export_module
 

@@ -49,6 +49,7 @@ class Program:
     weights: Weights
     dispatches: tuple[Dispatch, ...]  # in program order
     tables: tuple[str, ...] = ()  # weights of which a call reads only a few rows
+    vector_bits: int = 0  # the only vector length at which it may run; 0 for any
 
 
 def input_dim_name(position: int, axis: int) -> str:

@@ -13,8 +13,17 @@ from kpad.bench.tables import printable
 from kpad.errors import Error
 from kpad.runtime.artifact import Artifact, is_artifact
 from kpad.runtime.files import check_writable
+from kpad.targets import find_target
 
 T = TypeVar("T")
+
+_COMPILER_OPTIONS = {
+    "target": "cpu",
+    "vscale": None,
+    "padding": "auto",
+    "precision": "f32",
+    "calibrate": [],
+}
 
 
 @contextmanager
@@ -38,8 +47,14 @@ def progress_on_stderr() -> Iterator[Progress]:
         yield lambda step: display.update(task, description=step)
 
 
+def chosen_target(arguments: Namespace) -> str:
+    if arguments.vscale is None:
+        return str(arguments.target)
+    return find_target(arguments.target, arguments.vscale).name
+
+
 def compile_model(
-    arguments: Namespace, progress: Progress, target: str = "cpu", shapes: Shapes | None = None
+    arguments: Namespace, progress: Progress, shapes: Shapes | None = None
 ) -> Artifact:
     """With the options that `compile`, `run` and `bench` share."""
     source, precision = arguments.model, arguments.precision
@@ -52,7 +67,7 @@ def compile_model(
             print(f"{printable(name)}: at int8, off by up to {error:.1e} of its largest value")
     return compile_artifact(
         source,
-        target=target,
+        target=chosen_target(arguments),
         shapes=shapes,
         padding=arguments.padding,
         precision=precision,
@@ -61,11 +76,11 @@ def compile_model(
 
 
 def open_model(arguments: Namespace, progress: Progress) -> Artifact:
-    """An artifact as it is, or a model compiled for this machine with its dims dynamic."""
+    """An artifact as it is, or a model compiled with its dims dynamic."""
     path = arguments.model
     if not is_artifact(path):
         return compile_model(arguments, progress)
-    for option, default in (("padding", "auto"), ("precision", "f32"), ("calibrate", [])):
+    for option, default in _COMPILER_OPTIONS.items():
         if getattr(arguments, option) != default:
             raise Error(f"{path}: it is compiled already, so --{option} cannot change it")
     return load_artifact(path, progress)

@@ -11,6 +11,6 @@ def main(arguments: Namespace) -> None:
     check_output(output, arguments.model)
     with progress_on_stderr() as progress:
         shapes = by_name("--shape", arguments.shape)
-        artifact = compile_model(arguments, progress, arguments.target, shapes)
+        artifact = compile_model(arguments, progress, shapes)
         artifact.save(output)
     print(f"wrote {output} ({artifact.size / 1e6:.2f} MB) for {artifact.target}")

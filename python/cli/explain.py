@@ -5,7 +5,7 @@ from argparse import Namespace
 from rich.console import Console
 
 from kpad.api import compile_artifact
-from kpad.cli.common import by_name, check_output, progress_on_stderr
+from kpad.cli.common import by_name, check_output, chosen_target, progress_on_stderr
 from kpad.errors import Error
 from kpad.explain import explain
 from kpad.runtime.artifact import Artifact, is_artifact
@@ -18,9 +18,9 @@ def main(arguments: Namespace) -> None:
         check_output(output, path)
     with progress_on_stderr() as progress:
         if not is_artifact(path):
-            options = {"target": arguments.target, "padding": arguments.padding}
+            options = {"target": chosen_target(arguments), "padding": arguments.padding}
             artifact = compile_artifact(path, shapes=shapes, progress=progress, **options)
-        elif (arguments.target, arguments.padding) != ("cpu", "auto"):
+        elif (chosen_target(arguments), arguments.padding) != ("cpu", "auto"):
             raise Error(f"{path}: it is compiled already, so --target and --padding cannot apply")
         else:
             artifact = Artifact(path)

@@ -69,18 +69,24 @@ def _parser() -> argparse.ArgumentParser:
         "show how a model is padded, fused and laid out in memory",
         f"a .kpad artifact, {source}",
     )
-    generate.add_arguments(command("generate", "generate text with a LLaMA-family checkpoint"))
+    generate_ = command("generate", "generate text with a LLaMA-family checkpoint")
+    generate.add_arguments(generate_)
 
     compile_.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="default: MODEL's name with .kpad, here"
     )
-    for subparser in (compile_, explain):
+    for subparser in (compile_, explain, run, bench, generate_):
         subparser.add_argument(
             "--target",
             default="cpu",
-            help="cpu (this machine; the default), cuda, rocm, vulkan, "
-            "x86_64+avx2, x86_64+avx512, x86_64+avx512vnni, x86_64+avx512bf16, "
-            "aarch64+neon or aarch64+dotprod",
+            help="cpu (this machine; the default), or one that `kpad targets` lists",
+        )
+    for subparser in (compile_, explain, run, bench):
+        subparser.add_argument(
+            "--vscale",
+            type=positive_int,
+            metavar="N",
+            help="specialize scalable vectors for a length of N times 128 bits",
         )
     explain.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     explain.add_argument("--html", type=Path, metavar="FILE", help="write it as one web page")

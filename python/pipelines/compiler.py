@@ -120,6 +120,7 @@ def _generate(
         compilation.weights.only([key for key in used if key and key in compilation.weights]),
         tuple(compilation.dispatches),
         tables,
+        target.vector_bits,
     )
 
 

@@ -49,6 +49,7 @@ def compile_module(module: Module, pipeline: Pipeline, threads: int | None) -> M
         _known(final.compilation.weights, keys),
         tuple(final.compilation.dispatches),
         table_keys(resolved.operation),
+        target.vector_bits,
     )
     with tempfile.TemporaryDirectory() as folder:  # the mapping outlives the file
         write_artifact(program, path := Path(folder) / "model.kpad")

@@ -40,6 +40,7 @@ def write_artifact(program: Program, path: Path, iree_version: str = IREE_VERSIO
             "driver": program.driver,
             "architecture": program.architecture,
             "cpu_features": program.cpu_features,
+            "vector_bits": program.vector_bits,
             "signature": dataclasses.asdict(program.signature),
             "dispatches": [
                 {**vars(dispatch), "flops": symbolic.to_json(dispatch.flops)}
@@ -83,6 +84,7 @@ class Artifact:
             self.driver: str = manifest["driver"]
             self.architecture: str = manifest["architecture"]
             self.cpu_features: tuple[str, ...] = tuple(manifest["cpu_features"])
+            self.vector_bits: int = manifest.get("vector_bits", 0)
             self.signature = _read_signature(manifest["signature"])
             self.weight_bytes: dict[str, Array] = {
                 key: self._section(place) for key, place in manifest["weights"].items()
@@ -130,6 +132,7 @@ class Artifact:
             resolved_ir=zlib.decompress(self._compressed_ir.data).decode(),
             weights=weights,
             dispatches=self.dispatches,
+            vector_bits=self.vector_bits,
         )
 
     def save(self, path: Path) -> None:

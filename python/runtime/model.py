@@ -9,10 +9,10 @@ from kpad.errors import Error
 from kpad.program import TensorSpec
 from kpad.runtime.arrays import dtype_named
 from kpad.runtime.artifact import Artifact
+from kpad.runtime.compatibility import check_host
 from kpad.runtime.devices import get_device, thread_count
 from kpad.runtime.feeds import FeedChecker, names_text, shape_text
 from kpad.runtime.session import Session
-from kpad.targets import host_architecture, host_cpu_features
 from kpad.weights import Array
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Model:
         if session is None or session.process != os.getpid():
             artifact = self._artifact
             try:
-                _check_host(artifact)
+                check_host(artifact)
                 session = self._session = Session(
                     get_device(artifact.driver, self._threads),
                     artifact.module,
@@ -108,18 +108,3 @@ def start_model(artifact: Artifact, threads: int | None = None, name: str = "") 
     model = Model(artifact, threads, name)
     model._start()
     return model
-
-
-def _check_host(artifact: Artifact) -> None:
-    if not artifact.architecture:
-        return
-    advice = "compile the model again on this machine"
-    if artifact.architecture != host_architecture():
-        raise Error(
-            f"it was built for {artifact.architecture}, "
-            f"and this CPU is {host_architecture()}; {advice}"
-        )
-    if missing := sorted(set(artifact.cpu_features) - host_cpu_features()):
-        raise Error(
-            f"it was built for a CPU with {', '.join(missing)}, which this one lacks; {advice}"
-        )

@@ -9,6 +9,8 @@ class VectorUnit:
     tile_rows: int  # the largest tile of accumulators that leaves registers for the operands
     tile_vectors: int
     instructions: str = ""  # dot products, joined by commas: vnni, bf16, dotprod
+    scalable: bool = False  # the length is the chip's choice, as with SVE and RISC-V
+    vscale: int = 0  # of scalable vectors: exactly this many times 128 bits; 0 for any length
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class Target:
     vectors: VectorUnit | None = None  # None where IREE generates every kernel
     architecture: str = ""
     cpu_features: tuple[str, ...] = ()
+
+    @property
+    def vector_bits(self) -> int:
+        """The one vector length at which the code is right; 0 if it is right at any."""
+        return 128 * self.vectors.vscale if self.vectors else 0
 
     @property
     def fingerprint(self) -> str:
