@@ -14,6 +14,14 @@ class VectorUnit:
 
 
 @dataclass(frozen=True)
+class GpuUnit:
+    kernels: str = ""  # "ptx" where kpad generates them; else IREE does
+    matrix_tile: tuple[int, int, int] | None = None  # m, n and k of one f16 instruction
+    processors: int = 1  # as many workgroups as this keep it busy
+    fused_attention: bool = False  # whether IREE compiles its attention op for it
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     driver: str
@@ -24,6 +32,7 @@ class Target:
     vectors: VectorUnit | None = None  # None where IREE generates every kernel
     architecture: str = ""
     cpu_features: tuple[str, ...] = ()
+    gpu: GpuUnit | None = None
 
     @property
     def vector_bits(self) -> int:
