@@ -2,36 +2,25 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from kpad.cli import generate
-from kpad.errors import Error
+from kpad.cli.ending import exit_status
 from kpad.plugins import load_plugin
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    try:
-        for path in getattr(arguments, "plugin", ()):
-            load_plugin(path)
-        # Each command imports only what it needs: `run` on an artifact loads no compiler.
-        importlib.import_module(f"kpad.cli.{arguments.command}").main(arguments)
-        sys.stdout.flush()
-    except Error as failure:
-        print(f"kpad: error: {failure}", file=sys.stderr)
-        return 1
-    except MemoryError:
-        print("kpad: error: out of memory", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    return 0
+    return exit_status("kpad", lambda: _run(arguments))
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    for path in getattr(arguments, "plugin", ()):
+        load_plugin(path)
+    # Each command imports only what it needs: `run` on an artifact loads no compiler.
+    importlib.import_module(f"kpad.cli.{arguments.command}").main(arguments)
 
 
 def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -2,18 +2,19 @@
 
 import argparse
 import inspect
-import os
 import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kpad.cli.ending import exit_status
 from kpad.cli.main import positive_int
 from kpad.errors import Error
-from kpad.pipelines import Module, Pipeline, load_plugin, parse, read, registry
+from kpad.pipelines import Module, Pipeline, parse, read, registry
 from kpad.pipelines.diagnostics import unmet_expectations, with_source_lines
 from kpad.pipelines.module import decode, read_text
+from kpad.plugins import load_installed_plugins, load_plugin
 from kpad.runtime.files import atomic_write, check_writable
 
 _SPLIT_MARKER = "// -----"
@@ -38,24 +39,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     options, passes = _separate_passes(sys.argv[1:] if argv is None else argv)
     parser = _parser()
     arguments = parser.parse_args(options)
-    try:
-        registry.load_installed_plugins()
+
+    def work() -> int:
+        load_installed_plugins()
         for plugin in arguments.load_plugin:
             load_plugin(plugin)
         if arguments.help:
-            print(parser.format_help(), *_pass_help(), sep="\n", flush=True)
+            print(parser.format_help(), *_pass_help(), sep="\n")
             return 0
         if passes and arguments.pass_pipeline is not None:
             raise Error("--pass-pipeline cannot be used together with flags that name passes")
         return _Run(arguments, Pipeline(*passes, arguments.pass_pipeline or "")).process_input()
-    except Error as failure:
-        print(f"kpad-opt: error: {failure}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+
+    return exit_status("kpad-opt", work)
 
 
 class _Run:

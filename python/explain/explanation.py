@@ -18,7 +18,7 @@ from kpad.explain.table import table_of
 from kpad.passes.base import Compilation
 from kpad.passes.notes import recorded_fusions
 from kpad.pipelines import Module, parse
-from kpad.pipelines.hand_off import compile_with_iree
+from kpad.pipelines.bytecode import compile_with_iree
 from kpad.pipelines.named import generation_passes
 from kpad.program import input_dim_name
 from kpad.runtime.artifact import Artifact

@@ -3,7 +3,8 @@
 from kpad.passes.base import Compilation, Pass
 from kpad.pipelines.module import Module, Step, parse, read
 from kpad.pipelines.pipeline import Pipeline
-from kpad.pipelines.registry import load_plugin, register_pass
+from kpad.pipelines.registry import register_pass
+from kpad.plugins import load_plugin
 
 __all__ = [
     "Compilation",

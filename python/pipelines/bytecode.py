@@ -14,20 +14,22 @@ _PHASE = "executable-configurations"
 _OWNER = "kpad.owner"
 
 
-def compile_to_bytecode(module: ir.Operation, target: Target) -> bytes:
-    """IREE's bytecode. `module` loses its kernels' bodies.
+def compile_with_iree(module: ir.Operation, target: Target, *flags: str) -> bytes:
+    module.write_bytecode(stream := BytesIO())
+    return run_iree_compile(stream.getvalue(), [*target.flags, *_FLAGS, *flags])
+
+
+def compile_to_bytecode(module: ir.Operation, target: Target, *last_flags: str) -> bytes:
+    """IREE's bytecode, unless `last_flags` ask for another end. `module` loses its kernels' bodies.
 
     IREE's hundreds of host passes would each walk those bodies, which takes most of their time.
     So the bodies are left out until only code generation remains.
     """
-    flags = [*target.flags, *_FLAGS]
     held = _take_bodies(module)
     if not held:
-        return run_iree_compile(_bytecode(module), flags)
+        return compile_with_iree(module, target, *last_flags)
     planned = ir.Module.parse(
-        run_iree_compile(
-            _bytecode(module), [*flags, f"--compile-to={_PHASE}", "--emit-mlir-bytecode"]
-        )
+        compile_with_iree(module, target, f"--compile-to={_PHASE}", "--emit-mlir-bytecode")
     )
     for inner in find_ops(planned.operation, "builtin.module")[1:]:
         stand_ins = [op for op in ops_of(body_of(inner)) if _OWNER in op.attributes]
@@ -37,7 +39,7 @@ def compile_to_bytecode(module: ir.Operation, target: Target) -> bytes:
             function.move_before(stand_ins[0])
         for stand_in in stand_ins:
             stand_in.erase()
-    return run_iree_compile(_bytecode(planned.operation), [*flags, f"--compile-from={_PHASE}"])
+    return compile_with_iree(planned.operation, target, f"--compile-from={_PHASE}", *last_flags)
 
 
 def _take_bodies(module: ir.Operation) -> dict[str, ir.Module]:
@@ -68,8 +70,3 @@ def _take_bodies(module: ir.Operation) -> dict[str, ir.Module]:
             shelf.body.append(function)
         held[owner.value] = shelf
     return held
-
-
-def _bytecode(module: ir.Operation) -> bytes:
-    module.write_bytecode(stream := BytesIO())
-    return stream.getvalue()

@@ -81,33 +81,42 @@ def compile_lowered(
         verify_and_normalize(module)
         for step in encoding_passes(target.name, padding, precision):
             step.run(module, compilation)
-        return _generate(module, compilation, lowered.signature, target, progress)
+        return generate_program(module, compilation, lowered.signature, target, progress)
 
 
 def recompile(program: Program) -> Program:
     """Generates an artifact's kernels again, for the IREE that is installed now."""
+    with stored_module(program) as module:
+        compilation, target = Compilation(program.weights), find_target(program.target)
+        return generate_program(module, compilation, program.signature, target)
+
+
+@contextmanager
+def stored_module(program: Program) -> Iterator[ir.Operation]:
+    """The IR from before kernel generation, in a context of its own."""
     with new_context(), ir.Location.unknown(), _errors_naming(Path("the artifact's IR")):
-        module = ir.Module.parse(program.resolved_ir)
-        target = find_target(program.target)
-        return _generate(
-            module.operation, Compilation(program.weights), program.signature, target, _silent
-        )
+        yield ir.Module.parse(program.resolved_ir).operation
 
 
-def _generate(
+def generate_kernels(module: ir.Operation, compilation: Compilation) -> None:
+    for step in generation_passes():
+        step.run(module, compilation)
+
+
+def generate_program(
     module: ir.Operation,
     compilation: Compilation,
     signature: Signature,
     target: Target,
-    progress: Progress,
+    progress: Progress = _silent,
+    generate: Callable[[ir.Operation, Compilation], None] = generate_kernels,
 ) -> Program:
-    resolved_ir = module.get_asm(enable_debug_info=True)
-    used = [weight_key(op.result) for op in find_ops(module, "flow.tensor.constant")]
-    used += [spec.default for spec in signature.inputs]
-    tables = table_keys(module)
+    """From resolved IR, which `generate` changes in place into IREE's input."""
+    resolved_ir, tables = module.get_asm(enable_debug_info=True), table_keys(module)
+    used = weights_used(module)
     progress("generating kernels")
-    for step in generation_passes():
-        step.run(module, compilation)
+    generate(module, compilation)
+    used += [*weights_used(module), *(spec.default for spec in signature.inputs if spec.default)]
     progress("compiling with IREE")
     return Program(
         signature,
@@ -117,11 +126,16 @@ def _generate(
         target.cpu_features,
         compile_to_bytecode(module, target),
         resolved_ir,
-        compilation.weights.only([key for key in used if key and key in compilation.weights]),
+        compilation.weights.only([key for key in used if key in compilation.weights]),
         tuple(compilation.dispatches),
         tables,
         target.vector_bits,
     )
+
+
+def weights_used(module: ir.Operation) -> list[str]:
+    constants = find_ops(module, "flow.tensor.constant")
+    return [key for op in constants if (key := weight_key(op.result))]
 
 
 def _name_of(source: Path | onnx.ModelProto) -> str:

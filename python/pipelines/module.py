@@ -19,7 +19,7 @@ from kpad.ir.parsing import parse_module
 from kpad.passes.base import Compilation, Pass
 from kpad.pipelines import display
 from kpad.pipelines.pipeline import PassLike, Pipeline, name_of
-from kpad.pipelines.registry import load_installed_plugins
+from kpad.plugins import load_installed_plugins
 from kpad.program import Signature
 from kpad.weights import Weights
 

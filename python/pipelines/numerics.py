@@ -23,7 +23,8 @@ from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults
 from kpad.passes.encoded_values import find_extents
 from kpad.passes.materialize_encodings import MaterializeEncodings
 from kpad.passes.notes import erase_notes
-from kpad.pipelines.hand_off import compile_with_iree, weights_used
+from kpad.pipelines.bytecode import compile_with_iree
+from kpad.pipelines.compiler import weights_used
 from kpad.pipelines.module import Module
 from kpad.runtime.arrays import aligned_copy, bytes_of, dtype_named
 from kpad.runtime.devices import get_device

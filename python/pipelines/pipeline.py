@@ -12,6 +12,7 @@ from kpad.errors import Error
 from kpad.passes.base import Compilation, Pass
 from kpad.pipelines import registry
 from kpad.pipelines.mlir_pass import MlirPass, check_mlir_pass
+from kpad.plugins import load_installed_plugins
 
 PassLike: TypeAlias = "str | Pass | Pipeline | Callable[[ir.Operation], object]"
 
@@ -30,7 +31,7 @@ class Pipeline:
     """Immutable. `Pipeline("cpu")` is short for `Pipeline("kpad-cpu-pipeline")`."""
 
     def __init__(self, *steps: PassLike) -> None:
-        registry.load_installed_plugins()
+        load_installed_plugins()
         self._passes = tuple(step for item in steps for step in _passes_in(item))
 
     def __iter__(self) -> Iterator[Pass]:

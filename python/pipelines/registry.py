@@ -1,14 +1,8 @@
-"""Passes and named pipelines by name, their options, and plug-ins."""
+"""Passes and named pipelines by name, and their options."""
 
 import dataclasses
-import runpy
 import shlex
-import traceback
 import typing
-from functools import cache
-from importlib.metadata import entry_points
-from os import PathLike
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from kpad.errors import Error
@@ -17,8 +11,7 @@ from kpad.pipelines.named import encoding_passes, generation_passes
 from kpad.program import Precision
 from kpad.targets import find_target
 
-PLUGIN_GROUP = "kpad.plugins"
-PIPELINES = {f"kpad-{kind}-pipeline": kind for kind in ("cpu", "cuda", "rocm", "vulkan")}
+PIPELINES = {f"kpad-{kind}-pipeline": kind for kind in ("cpu", "cuda", "rocm", "vulkan", "metal")}
 
 PassClass = TypeVar("PassClass", bound=type[Pass])
 
@@ -57,27 +50,6 @@ def create_pipeline(name: str, options: str) -> list[Pass]:
 def options_of(cls: type) -> dict[str, dataclasses.Field[Any]]:
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
     return {field.name.replace("_", "-"): field for field in fields}
-
-
-def load_plugin(path: str | PathLike[str]) -> None:
-    """Runs a Python file, which registers its passes and encodings."""
-    if not Path(path).is_file():
-        raise Error(f"{path}: there is no such plug-in file")
-    try:
-        runpy.run_path(str(path), run_name=f"kpad_plugin_{Path(path).stem}")
-    except Exception as failure:
-        frames = traceback.extract_tb(failure.__traceback__)
-        lines = [f":{frame.lineno}" for frame in frames if frame.filename == str(path)]
-        raise Error(f"{path}{''.join(lines[-1:])}: the plug-in failed: {failure!r}") from failure
-
-
-@cache
-def load_installed_plugins() -> None:
-    for entry in entry_points(group=PLUGIN_GROUP):
-        try:
-            entry.load()
-        except Exception as failure:
-            raise Error(f"the installed plug-in '{entry.name}' failed: {failure!r}") from failure
 
 
 def _parse_options(name: str, cls: type, text: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import onnx
 import pytest
 from mlir_graphs import Graph
 
+from kpad import plugins
 from kpad.cli.opt import main
 from kpad.pipelines import registry
 
@@ -163,7 +164,7 @@ def test_installed_plugin_is_found_by_its_entry_point(kpad_opt, tmp_path, monkey
     (info / "METADATA").write_text("Name: exchange-plugin\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[kpad.plugins]\nexchange = exchange_plugin\n")
     monkeypatch.syspath_prepend(tmp_path)
-    registry.load_installed_plugins.cache_clear()
+    plugins.load_installed_plugins.cache_clear()
     assert "arith.addf %1, %0" in kpad_opt("--exchange=op-name=arith.addf")[1]
 
 

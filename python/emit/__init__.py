@@ -1,0 +1,5 @@
+"""Turns an artifact into files for use without Python."""
+
+from kpad.emit.listing import assembly
+
+__all__ = ["assembly"]

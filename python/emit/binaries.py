@@ -1,0 +1,42 @@
+"""The files that IREE's back ends make on their way to a module."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from iree.compiler import ir
+
+from kpad.passes.base import Compilation
+from kpad.pipelines.bytecode import compile_to_bytecode, compile_with_iree
+from kpad.pipelines.compiler import generate_kernels, stored_module
+from kpad.program import Program
+from kpad.targets import Target, find_target
+
+_PHASE = "executable-targets"
+
+
+@contextmanager
+def translated(program: Program) -> Iterator[ir.Operation]:
+    """The module once its kernels are translated. The rest of it is still IREE's stream IR."""
+    with stored_module(program) as module:
+        generate_kernels(module, Compilation(program.weights))
+        flags = (f"--compile-to={_PHASE}", "--emit-mlir-bytecode")
+        bytecode = compile_to_bytecode(module, find_target(program.target), *flags)
+        yield ir.Module.parse(bytecode).operation
+
+
+@contextmanager
+def back_end_files(module: ir.Operation, target: Target) -> Iterator[Path]:
+    """A temporary folder, which holds them for a `translated` module."""
+    with tempfile.TemporaryDirectory(prefix="kpad-") as folder:
+        compile_with_iree(
+            module,
+            target,
+            f"--compile-from={_PHASE}",
+            "--compile-to=hal",
+            "--emit-mlir-bytecode",
+            f"--iree-hal-dump-executable-intermediates-to={folder}",
+            f"--iree-hal-dump-executable-binaries-to={folder}",
+        )
+        yield Path(folder)

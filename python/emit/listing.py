@@ -1,0 +1,57 @@
+"""The kernels' code as text."""
+
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from kpad.emit.binaries import back_end_files, translated
+from kpad.runtime.artifact import Artifact
+from kpad.targets import Target, find_target
+
+# By driver: the file of IREE's that holds the text, and the suffix for kpad's.
+_GPU_FILES = {
+    "cuda": ("*.ptx", ".ptx"),
+    "hip": ("*.rocmasm", ".s"),
+    "vulkan": ("*.spirv.mlir", ".spirv.mlir"),
+    "metal": ("*.metal", ".metal"),
+}
+_SECOND_RUN = (
+    "/* No disassembler for this CPU was found, so this is a second run of LLVM's code generator,\n"
+    "   whose registers and spills can differ from the real code's. Install llvm-objdump. */\n"
+)
+
+
+def listing_suffix(driver: str) -> str:
+    return _GPU_FILES[driver][1] if driver in _GPU_FILES else ".s"
+
+
+def assembly(artifact: Artifact) -> str:
+    """A CPU's machine code disassembled; or PTX, AMD's assembly, SPIR-V or Metal source."""
+    program = artifact.program()
+    target = find_target(program.target)
+    with translated(program) as module, back_end_files(module, target) as folder:
+        if target.driver in _GPU_FILES:
+            files = sorted(folder.glob(_GPU_FILES[target.driver][0]))
+            return "\n".join(file.read_text(errors="replace").rstrip("\0") for file in files)
+        return "\n".join(_disassemble(file, target) for file in sorted(folder.glob("*.o")))
+
+
+def _disassemble(file: Path, target: Target) -> str:
+    for tool, *options in _disassemblers(target):
+        if shutil.which(tool):
+            command = [tool, "--disassemble", "--reloc", "--no-show-raw-insn", *options, file.name]
+            done = subprocess.run(command, cwd=file.parent, capture_output=True, check=False)
+            if done.returncode == 0:
+                text = done.stdout.decode(errors="replace")
+                return re.sub(r"(?m)^Disassembly of section .*\n\n", "", text).lstrip()
+    return _SECOND_RUN + file.with_suffix(".s").read_text(errors="replace")
+
+
+def _disassemblers(target: Target) -> Iterator[list[str]]:
+    # An Arm object does not record its extensions, and older versions of LLVM assume none.
+    features = ",".join(f"+{feature}" for feature in target.cpu_features)
+    yield ["llvm-objdump", *([f"--mattr={features}"] if features else [])]
+    yield [f"{target.architecture}-linux-gnu-objdump"]
+    yield ["objdump"]  # it fails on another CPU's code
