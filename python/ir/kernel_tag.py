@@ -1,13 +1,16 @@
 """The attribute on a dispatch region that names its kernel and that kernel's schedule."""
 
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from iree.compiler import ir
 
 from kpad.ir.locations import error_at
+from kpad.targets import Target
 
 ATTRIBUTE = "kpad.kernel"
+
+_USUAL_ARCHITECTURES = {4: "aarch64", 8: "x86_64", 16: "x86_64"}
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class KernelTag:
     name: Literal["matmul", "attention", "rows"] = field(
         metadata={"choices": ("matmul", "attention", "rows")}
     )
-    lanes: int = field(metadata={"choices": (4, 8, 16)})  # f32 elements in a vector register
+    lanes: int = field(metadata={"choices": (4, 8, 16)})  # f32 elements in a vector
     tile_rows: int = 1
     tile_vectors: int = 1
     block_rows: int = 1  # rows of the result in a workgroup
@@ -36,6 +39,30 @@ class KernelTag:
     prefetch_steps: int = field(default=0, metadata={"least": 0})
     # Cache lines between the left operand's rows, if it is encoded. -1 asks the cost model.
     row_gap: int = field(default=-1, metadata={"least": -1})
+    # The machine, as `for_target` records it. With scalable vectors, `lanes` is the most that a
+    # register is used for, and a vector takes as many turns as the chip's registers need.
+    architecture: str = ""  # unless it is the usual one for `lanes`
+    scalable: int = field(default=0, metadata={"choices": (0, 1)})
+    vscale: int = field(default=0, metadata={"choices": (0, 1, 2, 4, 8, 16)})
+
+    def for_target(self, target: Target) -> "KernelTag":
+        assert target.vectors is not None
+        is_usual = target.architecture == _USUAL_ARCHITECTURES.get(self.lanes)
+        return replace(
+            self,
+            architecture="" if is_usual else target.architecture,
+            scalable=int(target.vectors.scalable),
+            vscale=target.vectors.vscale,
+        )
+
+    def for_rows(self) -> "KernelTag":
+        """The tag of a rows kernel on the same machine."""
+        machine = {name: getattr(self, name) for name in ("architecture", "scalable", "vscale")}
+        return KernelTag("rows", self.lanes, **machine)
+
+    @property
+    def machine(self) -> str:
+        return self.architecture or _USUAL_ARCHITECTURES[self.lanes]
 
     def has(self, instruction: str) -> bool:
         return instruction in self.instructions.split(",")

@@ -45,7 +45,7 @@ def generate_attention(evaluator: Evaluator, tag: KernelTag) -> None:
 class _Attention:
     def __init__(self, evaluator: Evaluator, match: Attention, tag: KernelTag) -> None:
         self.evaluator, self.b, self.match, self.tag = evaluator, evaluator.b, match, tag
-        b, width, roles = self.b, tag.lanes, match.roles
+        b, roles = self.b, match.roles
         self.sizes = evaluator.shapes.of_loops(match.output)
         self.queries = self.sizes[roles.rows[-1]] if roles.rows else 1
         self.keys = self.sizes[match.output.reductions[0]]
@@ -54,12 +54,10 @@ class _Attention:
 
         self.rows = RunningRows(evaluator, match, tag.block_rows, tag.tile_rows, self.block_keys)
         self.sights = Buffer.on_stack(b, tag.block_rows // tag.tile_rows, b.i64)
-        self.key_panels = Panels.on_stack(
-            b, width, tag.tile_vectors, match.head_size, tag.block_panels
-        )
-        vectors = min(tag.tile_vectors, self.rows.output_stride // width)
+        self.key_panels = Panels.on_stack(b, tag.panel, match.head_size, tag.block_panels)
+        columns = min(tag.panel, self.rows.output_stride)
         self.value_panels = Panels.on_stack(
-            b, width, vectors, self.block_keys, -(-self.rows.features // (vectors * width))
+            b, columns, self.block_keys, -(-self.rows.features // columns)
         )
 
     def generate(self) -> None:
@@ -192,27 +190,34 @@ class _Attention:
         stride: int,
         adds: bool,
     ) -> None:
-        b, width = self.b, self.tag.lanes
+        b, across = self.b, right.columns // self.b.span
 
-        def tile(panel: Dim, vectors: int) -> None:
+        def tile(number: Dim, vectors: int) -> None:
+            first = number * across * b.step
             places = [
-                (top + row) * stride + (panel * right.vectors + vector) * width
+                (top + row) * stride + first + vector * b.step
                 for row in range(self.tag.tile_rows)
                 for vector in range(vectors)
             ]
-            free_registers(b, width)
-            zero = b.constant(0, b.f32, width)
-            sums = [result.load_vector(place, width) if adds else zero for place in places]
-            sums = multiply_add(b, sums, vectors, depth, left, lambda k, n: right.load(panel, k, n))
-            for value, place in zip(sums, places, strict=True):
-                result.store_vector(value, place, width)
-            free_registers(b, width)
 
-        vectors = b.let(ceildiv(columns, width))
-        whole, rest = b.let(vectors // right.vectors), b.let(vectors % right.vectors)
+            def column(k: Dim, vector: int) -> ir.Value:
+                within = first % right.columns + vector * b.step
+                return right.load(first // right.columns, k, within)
+
+            free_registers(b)
+            zero = b.constant(0, b.f32, b.width)
+            sums = [result.load_vector(place) if adds else zero for place in places]
+            sums = multiply_add(b, sums, vectors, depth, left, column)
+            for value, place in zip(sums, places, strict=True):
+                result.store_vector(value, place)
+            free_registers(b)
+
+        vectors = b.registers_for(columns)
+        vectors = vectors if isinstance(columns, int) else b.let(vectors)
+        whole, rest = b.let(vectors // across), b.let(vectors % across)
         if whole != 0:
-            with b.loop(whole) as panel:
-                tile(panel, right.vectors)
-        if rest != 0 and right.vectors > 1:
+            with b.loop(whole) as number:
+                tile(number, across)
+        if rest != 0 and across > 1:
             with b.when(b.less(0, rest)):
-                b.switch(rest, range(1, right.vectors), lambda count: tile(whole, count))
+                b.switch(rest, range(1, across), lambda count: tile(whole, count))

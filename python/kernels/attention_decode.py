@@ -10,6 +10,8 @@ for each group of heads that share keys and values:    shared among the workgrou
 Each product prefetches what the next one reads, so that memory is never idle.
 """
 
+from functools import partial
+
 from iree.compiler import ir
 
 from kpad.ir.attention import Attention, Operand
@@ -17,7 +19,7 @@ from kpad.ir.attention_mask import mask_of
 from kpad.ir.kernel_tag import KernelTag
 from kpad.kernels.attention_indexing import Query, keys_in_sight
 from kpad.kernels.attention_softmax import RunningRows
-from kpad.kernels.builder import Builder, Condition, Values
+from kpad.kernels.builder import Builder, Condition, Lanes, Values
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.memory import Buffer
 from kpad.kernels.reductions import masked
@@ -36,9 +38,9 @@ def has_few_queries(evaluator: Evaluator, match: Attention) -> Condition:
     queries = sizes[match.roles.rows[-1]] if match.roles.rows else 1
     if queries == sizes[match.output.reductions[0]]:
         return False  # an encoder has few queries only when it has little to do
-    lanes = b.lanes(evaluator.width)
+    lanes = b.lanes()
     heads = {loop: b.probe(sizes[loop]) for loop in (*match.roles.batch, *match.roles.rows)}
-    query, run = Query(evaluator, match, heads), b.probe() * lanes.width + lanes.index
+    query, run = Query(evaluator, match, heads), b.probe() * lanes.span + lanes.index
     for operand in (match.key, match.value):
         position = query.position(operand, key=b.probe(), feature=run, depth=run)
         if evaluator.gathers(operand.value, position, lanes):
@@ -52,7 +54,7 @@ def generate_decode_attention(evaluator: Evaluator, match: Attention, tag: Kerne
 
 class _Decode:
     def __init__(self, evaluator: Evaluator, match: Attention, tag: KernelTag) -> None:
-        self.evaluator, self.b, self.match, self.width = evaluator, evaluator.b, match, tag.lanes
+        self.evaluator, self.b, self.match = evaluator, evaluator.b, match
         self.sizes = evaluator.shapes.of_loops(match.output)
         self.mask = mask_of(match, evaluator.shapes)
         self.group_loops = [
@@ -65,7 +67,7 @@ class _Decode:
         self.group = max(n for n in range(1, _MAX_GROUP + 1) if self.sharers % n == 0)
         self.tile_vectors = max(1, tag.tile_rows * tag.tile_vectors // self.group)
         self.rows = RunningRows(evaluator, match, self.group, self.group, _BLOCK_KEYS)
-        self.products = Buffer.on_stack(self.b, self.group * self.width * self.width)
+        self.products = Buffer.on_stack(self.b, self.group * self.b.span**2)
 
     def generate(self) -> None:
         b, roles = self.b, self.match.roles
@@ -83,7 +85,7 @@ class _Decode:
                 keys = b.let(minimum(_BLOCK_KEYS, all_keys - first))
                 keys = keys_in_sight(rows, self.mask, first, keys)
                 with b.when(b.less(0, keys)):
-                    self._score(first, keys)
+                    (self._score_each if b.is_scalable else self._score)(first, keys)
                     self.rows.weigh(0, self.group, self._query, first, keys)
                     self._add_values(first, keys)
             with b.loop(self.group) as row:
@@ -96,56 +98,80 @@ class _Decode:
 
     def _score(self, first_key: Dim, keys: Dim) -> None:
         """A vector of keys at a time, so that their lanes are summed together."""
-        b, width, size = self.b, self.width, self.match.head_size
+        b, width, size = self.b, self.b.span, self.match.head_size
         with b.loop(b.let(ceildiv(keys, width))) as number:
             with b.loop(b.let(minimum(width, keys - number * width))) as lane:
                 key = first_key + number * width + lane
                 self.head.prefetch(self.match.value, key, self.rows.features)
                 sums = [b.constant(0, b.f32, width)] * self.group
                 for start in range(0, size, width):
-                    x = self._read(self.match.key, key, start, size)
-                    for row in range(self.group):
-                        query = self.rows.queries.load_vector(
-                            row * self.rows.query_stride + start, width
-                        )
-                        sums[row] = b.fma(query, x, sums[row])
+                    sums = self._add_products(
+                        key, start, b.lanes(b.span, min(width, size - start)), sums
+                    )
                 for row, value in enumerate(sums):
-                    self.products.store_vector(value, (row * width + lane) * width, width)
+                    self.products.store_vector(value, (row * width + lane) * width)
             with b.loop(self.group) as head:
                 places = [(head * width + lane) * width for lane in range(width)]
-                scores = _sum_each(b, [self.products.load_vector(at, width) for at in places])
-                self.rows.weights.store_vector(scores, head * _BLOCK_KEYS + number * width, width)
+                scores = _sum_each(b, [self.products.load_vector(at) for at in places])
+                self.rows.weights.store_vector(scores, head * _BLOCK_KEYS + number * width)
+
+    def _score_each(self, first_key: Dim, keys: Dim) -> None:
+        """Scalable registers have no shuffles, but an instruction that sums their lanes."""
+        b = self.b
+        with b.loop(keys) as number:
+            key, zeros = first_key + number, [b.constant(0, b.f32, b.width)] * self.group
+            self.head.prefetch(self.match.value, key, self.rows.features)
+            sums = b.fold_vectors(
+                self.match.head_size, b.span, zeros, partial(self._add_products, key)
+            )
+            for row, value in enumerate(sums):
+                score = b.across_lanes("arith.addf", masked(b, value, b.lanes(), 0))
+                self.rows.weights.store(score, row * _BLOCK_KEYS + number)
+
+    def _add_products(self, key: Dim, start: Dim, lanes: Lanes, sums: Values) -> Values:
+        x, rows = self._read(self.match.key, key, start, lanes), self.rows
+        places = (row * rows.query_stride + start + lanes.first for row in range(self.group))
+        return [
+            self.b.fma(rows.queries.load_vector(place), x, total)
+            for place, total in zip(places, sums, strict=True)
+        ]
 
     def _add_values(self, first_key: Dim, keys: Dim) -> None:
-        starts = range(0, self.rows.features, self.width)
+        starts = range(0, self.rows.features, self.b.span)
         for number in range(0, len(starts), self.tile_vectors):
-            self._add_features(first_key, keys, starts[number : number + self.tile_vectors])
+            some = starts[number : number + self.tile_vectors]
+            with self.b.loop(self.b.turns) as turn:
+                self._add_features(first_key, keys, some, turn)
 
-    def _add_features(self, first_key: Dim, keys: Dim, starts: range) -> None:
+    def _add_features(self, first_key: Dim, keys: Dim, starts: range, turn: Dim) -> None:
+        b, rows = self.b, self.rows
+
         def value(k: Dim, number: int) -> ir.Value:
             if starts[number] == 0:
                 self.head.prefetch(
                     self.match.key, first_key + _BLOCK_KEYS + k, self.match.head_size
                 )
-            return self._read(self.match.value, first_key + k, starts[number], self.rows.features)
+            lanes = b.lanes(b.span, min(b.span, rows.features - starts[number]), turn)
+            return self._read(self.match.value, first_key + k, starts[number], lanes)
 
         places = [
-            row * self.rows.output_stride + start for row in range(self.group) for start in starts
+            row * rows.output_stride + start + turn * b.step
+            for row in range(self.group)
+            for start in starts
         ]
         sums = multiply_add(
-            self.b,
-            [self.rows.outputs.load_vector(place, self.width) for place in places],
+            b,
+            [rows.outputs.load_vector(place) for place in places],
             len(starts),
             keys,
-            lambda row, k: self.rows.weights.load(row * _BLOCK_KEYS + k),
+            lambda row, k: rows.weights.load(row * _BLOCK_KEYS + k),
             value,
         )
-        for value, place in zip(sums, places, strict=True):
-            self.rows.outputs.store_vector(value, place, self.width)
+        for total, place in zip(sums, places, strict=True):
+            rows.outputs.store_vector(total, place)
 
-    def _read(self, operand: Operand, key: Dim, start: int, size: int) -> ir.Value:
-        """A vector of one key or value, with zeros past its end."""
-        lanes = self.b.lanes(self.width, min(self.width, size - start))
+    def _read(self, operand: Operand, key: Dim, start: Dim, lanes: Lanes) -> ir.Value:
+        """A register of one key or value, with zeros past its end."""
         run = start + lanes.index
         return masked(
             self.b, self.head.read(operand, lanes, key=key, depth=run, feature=run), lanes, 0

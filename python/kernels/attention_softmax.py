@@ -11,7 +11,7 @@ from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.functions import exp_of_nonpositive
 from kpad.kernels.memory import Buffer
 from kpad.kernels.reductions import masked
-from kpad.symbolic import Dim, ceildiv
+from kpad.symbolic import Dim
 
 _LOWEST = -3.4028234663852886e38  # not -inf, which minus itself is NaN
 
@@ -25,32 +25,32 @@ class RunningRows:
     def __init__(
         self, evaluator: Evaluator, match: Attention, rows: int, tile_rows: int, block_keys: int
     ) -> None:
-        self.b, self.match, self.width = evaluator.b, match, evaluator.width
-        b, width = self.b, self.width
+        self.b, self.match = evaluator.b, match
+        b = self.b
         features = evaluator.shapes.of_loops(match.output)[match.roles.column]
         assert isinstance(features, int)
         self.features, self.block_keys = features, block_keys
-        self.query_stride = -(-match.head_size // width) * width
-        self.output_stride = -(-features // width) * width
+        self.query_stride = -(-match.head_size // b.span) * b.span
+        self.output_stride = -(-features // b.span) * b.span
         self.queries = Buffer.on_stack(b, rows * self.query_stride)
         self.outputs = Buffer.on_stack(b, rows * self.output_stride)
         self.weights = Buffer.on_stack(b, tile_rows * block_keys)
         self._largest = Buffer.on_stack(b, rows)
-        self._totals = Buffer.on_stack(b, rows * width)
+        self._totals = Buffer.on_stack(b, rows * b.span)
 
     def start(self, row: Dim, query: Query) -> None:
-        b, width = self.b, self.width
+        b = self.b
 
         def copy(start: Dim, lanes: Lanes) -> None:
             elements = query.read(self.match.query, lanes, depth=start + lanes.index)
-            place = row * self.query_stride + start
-            self.queries.store_vector(masked(b, elements, lanes, 0), place, width)
+            place = row * self.query_stride + start + lanes.first
+            self.queries.store_vector(masked(b, elements, lanes, 0), place)
 
-        b.each_vector(self.match.head_size, width, copy)
+        b.each_vector(self.match.head_size, b.span, copy)
         zero = b.constant(0, b.f32)
-        for start in range(0, self.output_stride, width):
-            self.outputs.store_vector(zero, row * self.output_stride + start, width)
-        self._totals.store_vector(zero, row * width, width)
+        for start in b.each_register(self.output_stride):
+            self.outputs.store_vector(zero, row * self.output_stride + start)
+        self._totals.store_vector(zero, row * b.span)
         self._largest.store(b.constant(_LOWEST, b.f32), row)
 
     def weigh(
@@ -63,49 +63,49 @@ class RunningRows:
             self._exponentiate(top + row, row * self.block_keys, keys)
 
     def finish(self, row: Dim, query: Query) -> None:
-        b, width = self.b, self.width
-        total = b.across_lanes("arith.addf", self._totals.load_vector(row * width, width))
+        b = self.b
+        totals = masked(b, self._totals.load_vector(row * b.span), b.lanes(), 0)
+        total = b.across_lanes("arith.addf", totals)
 
         def write(start: Dim, lanes: Lanes) -> None:
-            sums = self.outputs.load_vector(row * self.output_stride + start, width)
+            sums = self.outputs.load_vector(row * self.output_stride + start + lanes.first)
             query.write(sums, total, start, lanes)
 
-        b.each_vector(self.features, width, write)
+        b.each_vector(self.features, b.span, write)
 
     def _raise_largest(self, row: Dim, place: Dim, query: Query, first_key: Dim, keys: Dim) -> None:
         """Turns a row of scores into logits on the way."""
-        b, width = self.b, self.width
+        b = self.b
 
         def step(start: Dim, lanes: Lanes, carried: Values) -> Values:
-            scores = self.weights.load_vector(place + start, width)
+            scores = self.weights.load_vector(place + start + lanes.first)
             logits = query.logits(scores, first_key + start, lanes)
-            self.weights.store_vector(logits, place + start, width)
+            self.weights.store_vector(logits, place + start + lanes.first)
             return [b.at_least(carried[0], logits)]
 
-        before = b.splat(self._largest.load(row), width)
-        now = b.largest_lane(b.fold_vectors(keys, width, [before], step)[0])
+        before = b.splat(self._largest.load(row), b.width)
+        now = b.largest_lane(b.fold_vectors(keys, b.span, [before], step)[0])
         self._largest.store(now, row)
         with b.when(b.less(0, first_key)):
             self._shrink(row, exp_of_nonpositive(b, b.subtract(before, now)))
 
     def _exponentiate(self, row: Dim, place: Dim, keys: Dim) -> None:
-        b, width = self.b, self.width
-        largest = b.splat(self._largest.load(row), width)
+        b = self.b
+        largest = b.splat(self._largest.load(row), b.width)
 
         def step(number: Dim, carried: Values) -> Values:
-            logits = self.weights.load_vector(place + number * width, width)
+            logits = self.weights.load_vector(place + number * b.step)
             weights = exp_of_nonpositive(b, b.subtract(logits, largest))
-            self.weights.store_vector(weights, place + number * width, width)
+            self.weights.store_vector(weights, place + number * b.step)
             return [b.add(carried[0], weights)]
 
-        [total] = b.fold(ceildiv(keys, width), [self._totals.load_vector(row * width, width)], step)
-        self._totals.store_vector(total, row * width, width)
+        [total] = b.fold(b.registers_for(keys), [self._totals.load_vector(row * b.span)], step)
+        self._totals.store_vector(total, row * b.span)
 
     def _shrink(self, row: Dim, factor: ir.Value) -> None:
-        starts = range(0, self.output_stride, self.width)
-        for buffer, place in [
-            (self._totals, row * self.width),
-            *((self.outputs, row * self.output_stride + start) for start in starts),
-        ]:
-            shrunk = self.b.multiply(buffer.load_vector(place, self.width), factor)
-            buffer.store_vector(shrunk, place, self.width)
+        def shrink(buffer: Buffer, place: Dim) -> None:
+            buffer.store_vector(self.b.multiply(buffer.load_vector(place), factor), place)
+
+        shrink(self._totals, row * self.b.span)
+        for start in self.b.each_register(self.output_stride):
+            shrink(self.outputs, row * self.output_stride + start)

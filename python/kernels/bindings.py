@@ -16,6 +16,7 @@ from kpad.ir.structured import Position
 from kpad.kernels.builder import Builder, Lanes
 from kpad.kernels.memory import Buffer
 from kpad.kernels.team import as_i64, pointer_type
+from kpad.kernels.values import type_of
 from kpad.symbolic import Dim, substitute
 
 
@@ -50,16 +51,17 @@ class Binding:
         b = self.buffer.b
         if not self.layout.bits:
             return self.buffer.store(elements, self.address(position), lanes)
-        first = tuple(substitute(index, {lanes.name: 0}) for index in position)
+        first = tuple(substitute(index, {lanes.name: lanes.first}) for index in position)
         k, depth = first[-1], self.shape[-1]
         if lanes.mask is not None:
             elements = b.select(lanes.mask, elements, 0.0)
         if depth % GROUP != 0:
             with b.when(b.less(k % GROUP, 1)):
-                self._group.store_vector(b.constant(0, b.f32), 0, GROUP)
-        self._group.store_vector(elements, k % GROUP, lanes.width)
-        is_full = b.less(GROUP - 1, k % GROUP + lanes.width)
-        ends_row = depth % GROUP != 0 and b.less(depth - 1, k + lanes.width)
+                self._group.store_as(b.constant(0, b.f32, GROUP), 0)
+        self._group.store_vector(elements, k % GROUP, lanes.span)
+        step = b.step if lanes.span == b.span else lanes.span
+        is_full = b.less(GROUP - 1, k % GROUP + step)
+        ends_row = depth % GROUP != 0 and b.less(depth - 1, k + step)
         with b.when(b.any_of([is_full, ends_row])):
             self._quantize_group(self.address((*first[:-1], k // GROUP * GROUP)))
         return None
@@ -71,7 +73,7 @@ class Binding:
     def _quantize_group(self, start: Dim) -> None:
         """A NaN or an infinity makes the scale one too, and so reaches the result."""
         b = self.buffer.b
-        x = self._group.load_vector(0, GROUP)
+        x = self._group.load_as(type_of(b.f32, GROUP), 0)
         magnitudes = b.convert("arith.bitcast", b.apply("math.absf", x), b.i32)
         largest = b.convert("arith.bitcast", b.across_lanes("arith.maxsi", magnitudes), b.f32)
         is_tiny = b.compare(arith.CmpFPredicate.OLT, largest, 1e-35)

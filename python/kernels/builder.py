@@ -2,23 +2,31 @@
 
 Indices are symbolic `Dim`s, so that reshapes cancel and strides can be read off. Each is
 computed once, in the outermost loop that it depends on.
+
+Loops are laid out in vectors of a fixed `span`, which is what addresses are reasoned about in.
+A fixed-width register holds one. A scalable register takes `step` of its lanes at a time, in
+`turns` turns, and always under a mask.
 """
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, scf, vector
+from iree.compiler.dialects import arith, llvm, scf, vector
 
-from kpad.kernels.values import Arithmetic, is_vector
+from kpad.ir.kernel_tag import KernelTag
+from kpad.ir.shapes import DYNAMIC
+from kpad.kernels.machine import machine_of
+from kpad.kernels.values import VSCALE, Arithmetic, is_vector, type_of
 from kpad.symbolic import (
     Atom,
     Dim,
     Expr,
+    ceildiv,
     from_terms,
     is_at_most,
     is_nonnegative,
@@ -31,22 +39,30 @@ from kpad.symbolic import (
 Values: TypeAlias = list[ir.Value]
 Condition: TypeAlias = bool | ir.Value
 
+_FOUR_LANES = KernelTag("rows", 4)
+
 
 @dataclass(frozen=True)
 class Lanes:
-    """The elements that are computed side by side. At least one is active."""
+    """The elements of a vector that one register computes side by side.
 
-    width: int
-    count: Dim  # the active ones are among this many at the start
+    The vector's lane 0 is active, though this register need not hold it.
+    """
+
+    width: Dim  # of the register's type
+    count: Dim  # the active ones are among this many at the vector's start
     mask: ir.Value | None = None
+    first: Dim = 0  # the number of the register's first lane
+    span: int = 0  # of the vector; by default the register's width
+    name: str = ""  # of the symbol for a lane's number in the vector
 
-    @property
-    def name(self) -> str:
-        return f"lane{self.width}"
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "span", self.span or self.width)
+        object.__setattr__(self, "name", self.name or f"lane{self.span}")
 
     @property
     def index(self) -> Dim:
-        return symbol(self.name, self.width) if self.width > 1 else 0
+        return symbol(self.name, self.span) if self.span > 1 else 0
 
 
 SCALAR = Lanes(1, 1)
@@ -59,11 +75,18 @@ class _Scope:
 
 
 class Builder(Arithmetic):
-    def __init__(self, entry: ir.Block) -> None:
+    def __init__(self, entry: ir.Block, tag: KernelTag = _FOUR_LANES) -> None:
         super().__init__(entry)
         self._scopes = [_Scope(None)]
         self._symbols: dict[str, tuple[ir.Value, int]] = {}  # the value, and its scope's depth
         self._numbers = itertools.count()
+        self.machine, self.is_scalable, self.span = machine_of(tag), bool(tag.scalable), tag.lanes
+        self.width: Dim = self.span  # of a register's type
+        self.step: Dim = self.span
+        self.turns: Dim = 1
+        self._may_be_longer = False  # a register than a span
+        if tag.scalable:
+            self._measure_registers(tag.vscale)
 
     def define(self, name: str, value: ir.Value) -> None:
         self._symbols[name] = value, len(self._scopes) - 1
@@ -91,14 +114,40 @@ class Builder(Arithmetic):
         """A symbol with no value, for reasoning about addresses."""
         return symbol(f"t{next(self._numbers)}", limit)
 
-    def lanes(self, width: int, count: Dim | None = None) -> Lanes:
-        whole = Lanes(width, width)
-        if width > 1 and whole.name not in self._symbols:
-            self._symbols[whole.name] = self.steps(width, 1, self.index_type), 0
-        if count is None or count == width:
-            return whole
-        kind = ir.VectorType.get([width], self.bool_type)
-        return Lanes(width, count, vector.create_mask(kind, [self.index(count)]))
+    def lanes(self, span: int = 0, count: Dim | None = None, turn: Dim = 0) -> Lanes:
+        """One turn of a vector. A longer `span` than the usual one takes several registers."""
+        if span == 1:
+            return SCALAR
+        span = span or self.span
+        lanes = Lanes(width := self.width_for(span), span, span=span)
+        if lanes.name not in self._symbols:
+            with self.at_entry():
+                self._symbols[lanes.name] = self.steps(width, 1, self.index_type), 0
+        if turn != 0:
+            first = turn * (span // self.span) * self.step
+            numbers = self.name(self.index(first + lanes.index))
+            lanes = replace(lanes, name=str(numbers), first=first)
+        if count is not None and count != span:
+            return replace(lanes, count=count, mask=self._active(width, lanes.first, count))
+        if self._may_be_longer:
+            mask = self.remember(("mask", span), lambda: self._active(width, 0, span), [])
+            return replace(lanes, mask=mask)
+        return lanes
+
+    def width_for(self, span: int) -> Dim:
+        return span // self.span * self.width if self.is_scalable else span
+
+    def registers_for(self, count: Dim) -> Dim:
+        """How many it takes to hold `count` lanes. It avoids a division at run time."""
+        return ceildiv(count * self.turns, self.span)
+
+    def each_register(self, size: int) -> Iterator[Dim]:
+        """Where each starts among `size` lanes of whole vectors. Unrolled if that is known."""
+        if isinstance(self.step, int):
+            yield from range(0, size, self.step)
+            return
+        with self.loop(self.registers_for(size)) as number:
+            yield number * self.step
 
     def varying(self, *dims: Dim) -> set[str]:
         """The symbols that differ from lane to lane."""
@@ -216,37 +265,39 @@ class Builder(Arithmetic):
     def fold_vectors(
         self,
         size: Dim,
-        width: int,
+        span: int,
         values: Values,
         body: Callable[[Dim, Lanes, Values], Values],
         within: tuple[Dim, Dim] | None = None,
     ) -> Values:
         """Walks [0, size) in vectors, or those of them `within` a range of vector numbers.
 
-        `body` gets the index of the first lane. The last vector is masked if it must be.
+        `body` gets the index of a vector's lane 0. The last vector is masked if it must be.
         """
-        whole, rest = size // width, size % width
+        whole, rest = size // span, size % span
         first, stop = within or (0, whole)
 
-        def full(number: Dim, carried: Values) -> Values:
-            return body(number * width, self.lanes(width), carried)
+        def in_turns(number: Dim, carried: Values, count: Dim = span) -> Values:
+            def take(turn: Dim, inner: Values) -> Values:
+                return body(number * span, self.lanes(span, count, turn), inner)
 
-        values = self.fold(minimum(stop, whole), values, full, first)
+            turns = 1 if self.turns == 1 else ceildiv(count * self.turns, span)
+            return self.fold(turns, carried, take)
+
+        values = self.fold(minimum(stop, whole), values, in_turns, first)
         if rest == 0:
             return values
         tests = [self.less(0, rest)]
         if within:
             tests += [self.less(whole, stop), self.less(first, whole + 1)]
         return self.choose(
-            self.all_of(tests),
-            lambda: body(self.let(whole) * width, self.lanes(width, rest), values),
-            values,
+            self.all_of(tests), lambda: in_turns(self.let(whole), values, rest), values
         )
 
     def each_vector(
         self,
         size: Dim,
-        width: int,
+        span: int,
         body: Callable[[Dim, Lanes], None],
         within: tuple[Dim, Dim] | None = None,
     ) -> None:
@@ -254,7 +305,20 @@ class Builder(Arithmetic):
             body(start, lanes)
             return nothing
 
-        self.fold_vectors(size, width, [], step, within)
+        self.fold_vectors(size, span, [], step, within)
+
+    def lane_by_lane(
+        self, lanes: Lanes, element: ir.Type, compute: Callable[[Dim], ir.Value]
+    ) -> ir.Value:
+        """A register of scalars, which `compute` gives for each active place in it."""
+
+        def one_lane(place: Dim, carried: Values) -> Values:
+            return [vector.insert(compute(place), carried[0], [self.index(place)], [DYNAMIC])]
+
+        count = lanes.count
+        if self.turns != 1:
+            count = minimum(count - lanes.first, lanes.span // self.span * self.step)
+        return self.fold(count, [self.constant(0, element, lanes.width)], one_lane)[0]
 
     @contextmanager
     def _inside(self, block: ir.Block, hoist_before: ir.Operation | None) -> Iterator[None]:
@@ -262,6 +326,22 @@ class Builder(Arithmetic):
         with ir.InsertionPoint(block):
             yield
         self._scopes.pop()
+
+    def _measure_registers(self, vscale: int) -> None:
+        self.define(str(VSCALE), vector.vscale())
+        self.width = self.machine.lanes_per_vscale * VSCALE
+        held = 4 * vscale or self.width
+        self.step = self.let(minimum(held, self.span), self.span + 1)
+        self.turns = self.let(self.span // self.step, self.span + 1)
+        self._may_be_longer = not is_at_most(held, self.span)
+
+    def _active(self, width: Dim, first: Dim, count: Dim) -> ir.Value:
+        """The mask of a register that holds the lanes from `first` on, of which `count` exist."""
+        kind = type_of(self.bool_type, width)
+        if not self.is_scalable:
+            return vector.create_mask(kind, [self.index(count)])
+        bounds = (arith.index_cast(self.i64, self.index(bound)) for bound in (first, count))
+        return llvm.intr_get_active_lane_mask(kind, *bounds)
 
     def _depth_of(self, *dims: Dim) -> int:
         return max((self._symbols[name][1] for name in symbols_of(*dims)), default=0)

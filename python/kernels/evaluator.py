@@ -6,6 +6,7 @@ stored. Views cost only address arithmetic.
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from iree.compiler import ir
 
@@ -173,14 +174,14 @@ class Evaluator:
         position: Position,
         lanes: Lanes,
         otherwise: ir.Value,
-        width: int,
+        width: Dim,
     ) -> ir.Value:
         """An element of `piece` in the lanes where all of `negatives` are below zero."""
         b = self.b
         uniform: list[Condition] = []
         masks: list[Condition] = []
         for dim in negatives:
-            if b.varying(dim // lanes.width):
+            if b.varying(dim // lanes.span):
                 masks.append(b.less(dim, 0))
             else:
                 uniform.append(b.less(substitute(dim, {lanes.name: 0}), 0))
@@ -189,7 +190,7 @@ class Evaluator:
             uniform.append(mask)
         else:
             active = b.all_of([mask, lanes.mask or True])
-            lanes = Lanes(lanes.width, lanes.count, active)
+            lanes = replace(lanes, mask=active)
             uniform.append(b.across_lanes("arith.ori", active))
 
         def inside() -> Values:

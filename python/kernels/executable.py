@@ -14,9 +14,11 @@ from kpad.kernels.bindings import Binding, binding_pointer
 from kpad.kernels.builder import Builder
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.interface import Interface
+from kpad.kernels.machine import machine_of
 from kpad.kernels.matmul import generate_matmul
 from kpad.kernels.rows import generate_rows, write_zeros
 from kpad.kernels.sharing import WORKGROUP, WORKGROUPS
+from kpad.kernels.vector_length import vscale_range
 
 _GENERATORS: dict[str, Callable[[Evaluator, KernelTag], None]] = {
     "attention": generate_attention,
@@ -42,11 +44,13 @@ def create_executable(
         with ir.InsertionPoint(count := export.regions[0].blocks.append(ir.IndexType.get())):
             stream.ReturnOp([count.arguments[0], index_constant(1), index_constant(1)])
         with ir.InsertionPoint(builtin.ModuleOp().body):
-            team.add_function(tag.lanes, "kpad_share")
+            team.add_function(machine_of(tag), "kpad_share")
             i64 = ir.IntegerType.get_signless(64)
             kind = ir.FunctionType.get([team.pointer_type(), i64, i64], [])
             body = func.FuncOp(f"{name}_body", kind, visibility="private")
             body.attributes["no_inline"] = ir.UnitAttr.get()
+            if tag.scalable:
+                body.attributes["llvm.vscale_range"] = vscale_range(tag)
             with ir.InsertionPoint(block := body.add_entry_block()):
                 evaluator = _open(block, region, tag, interface, tensors, shapes)
                 _GENERATORS[tag.name](evaluator, tag)
@@ -113,7 +117,7 @@ def _open(
     tensors: list[ir.Value],
     shapes: Shapes,
 ) -> Evaluator:
-    b, (array, part, parts) = Builder(block), block.arguments
+    b, (array, part, parts) = Builder(block, tag), block.arguments
     kinds = [part.type] * len(interface.symbols) + [value.type for value in interface.scalars]
     kinds += [array.type] * len(tensors)
     arguments = iter([llvm.load(kind, _slot(array, number)) for number, kind in enumerate(kinds)])

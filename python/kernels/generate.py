@@ -12,7 +12,9 @@ from kpad.ir.shapes import Shapes
 from kpad.kernels import team
 from kpad.kernels.executable import create_executable
 from kpad.kernels.interface import Interface
+from kpad.kernels.machine import machine_of
 from kpad.kernels.report import describe_region, flops_of
+from kpad.kernels.vector_length import add_length_check
 from kpad.passes.base import Compilation, Pass
 from kpad.symbolic import ceildiv, product, total
 
@@ -43,10 +45,13 @@ class GenerateKernels(Pass):
                 raise error_at(region, str(problem)) from problem
             if tag is not None:
                 _dispatch(name, region, interface, shapes)
-                lanes = tag.lanes
+                last_tag = tag
         if kernels:
             # IREE's own kernels can only be shared out by IREE's own threads.
-            team.add_host_side(module, lanes, not any(map(as_contraction, find_ops(module))))
+            can_join = not any(map(as_contraction, find_ops(module)))
+            team.add_host_side(module, machine_of(last_tag), can_join)
+            if last_tag.vscale:
+                add_length_check(module, last_tag)
         erase_dead_ops(module)
 
 

@@ -10,7 +10,6 @@ from kpad.kernels.dots import SIGN_BITS, Dots
 from kpad.kernels.memory import Buffer
 from kpad.kernels.runs import Run
 from kpad.kernels.tiles import multiply_add
-from kpad.kernels.values import type_of
 from kpad.symbolic import Dim
 
 
@@ -19,7 +18,7 @@ def add_groups(run: Run, sums: Buffer, places: list[Dim]) -> None:
 
     Those stay in memory, which leaves all registers to the group.
     """
-    b, problem, width = run.b, run.problem, run.tag.lanes
+    b, problem = run.b, run.problem
     assert problem.weights is not None
     rows, address = run.row_addresses(), run.panel_addresses()
     activations, loads = problem.activations, _loads_in_group(problem.weights.layout.bits)
@@ -53,32 +52,24 @@ def add_groups(run: Run, sums: Buffer, places: list[Dim]) -> None:
                     total = b.multiply(
                         total, activations.buffer.load_as(b.f32, starts[row] + GROUP)
                     )
-                updated = b.fma(total, scale, sums.load_vector(place, width))
-                sums.store_as(updated, place, keep=run.rows > 2)
+                updated = b.fma(total, scale, sums.load_vector(place))
+                sums.store_vector(updated, place, keep=run.rows > 2)
 
 
 def _scales(run: Run, block: Dim) -> Values:
     b, tag, weights = run.b, run.tag, run.problem.weights
     assert weights is not None
-    first, columns = (
-        block + tag.panel * GROUP * weights.layout.bits // 8,
-        range(0, tag.panel, tag.lanes),
-    )
+    first, columns = block + tag.panel * GROUP * weights.layout.bits // 8, run.columns
     if weights.layout.has_zero_points:
-        return [weights.buffer.load_as(type_of(b.f32, tag.lanes), first + 4 * n) for n in columns]
-    return [
-        b.from_bf16(weights.buffer.load_as(type_of(b.i16, tag.lanes), first + 2 * n))
-        for n in columns
-    ]
+        return [weights.buffer.load_vector_as(b.f32, first + 4 * n) for n in columns]
+    return [b.from_bf16(weights.buffer.load_vector_as(b.i16, first + 2 * n)) for n in columns]
 
 
 def _zero_points(run: Run, block: Dim) -> Values:
     b, tag, weights = run.b, run.tag, run.problem.weights
     assert weights is not None
     first = block + tag.panel * (GROUP // 2 + 4)
-    points = (
-        weights.buffer.load_vector(first + n, tag.lanes) for n in range(0, tag.panel, tag.lanes)
-    )
+    points = (weights.buffer.load_vector(first + n) for n in run.columns)
     return [b.convert("arith.uitofp", vector, b.f32) for vector in points]
 
 
@@ -87,19 +78,19 @@ def _float_sums(run: Run, group: Dim, block: Dim, ahead: Callable[[Dim], None]) 
     b, tag, weights = run.b, run.tag, run.problem.weights
     assert weights is not None
     bits, steps = weights.layout.bits, WORD * 8 // weights.layout.bits
-    middle = [b.constant(1 << bits - 1, b.f32, tag.lanes)] * tag.tile_vectors
+    middle = [b.constant(1 << bits - 1, b.f32, b.width)] * tag.tile_vectors
     points = _zero_points(run, block) if weights.layout.has_zero_points else middle
     origins = [b.add(zero, 2.0**23) for zero in points]
 
     def step(load: Dim, totals: Values) -> Values:
         ahead(load)
-        first, kind = block + load * tag.panel * WORD, type_of(b.i32, tag.lanes)
+        first, columns = block + load * tag.panel * WORD, run.columns
 
         def left(row: int, k: Dim) -> ir.Value:
             return run.evaluator.element(*run.left(row, group, load * steps + k), SCALAR)
 
         def right(k: Dim, vector: int) -> ir.Value:
-            words = weights.buffer.load_as(kind, first + vector * tag.lanes * WORD)
+            words = weights.buffer.load_vector_as(b.i32, first + columns[vector] * WORD)
             shift = b.convert("arith.index_cast", b.index(k % WORD * 8 + k // WORD * 4), b.i32)
             codes = b.apply("arith.andi", b.apply("arith.shrui", words, shift), (1 << bits) - 1)
             offset = b.apply("arith.ori", codes, 0x4B000000)
@@ -107,7 +98,7 @@ def _float_sums(run: Run, group: Dim, block: Dim, ahead: Callable[[Dim], None]) 
 
         return multiply_add(b, totals, tag.tile_vectors, steps, left, right)
 
-    zeros = [b.constant(0, b.f32, tag.lanes)] * (run.rows * tag.tile_vectors)
+    zeros = [b.constant(0, b.f32, b.width)] * (run.rows * tag.tile_vectors)
     return b.fold(_loads_in_group(bits), zeros, step)
 
 
@@ -124,7 +115,7 @@ def _integer_sums(run: Run, starts: list[Dim], block: Dim, ahead: Callable[[Dim]
         problem.weights.buffer,
         problem.weights.layout.bits,
     )
-    width, vectors, per_load = tag.lanes, tag.tile_vectors, 8 // bits
+    width, vectors, per_load = b.width, tag.tile_vectors, 8 // bits
     signed = not dots.takes(True, False)
     in_halves = bits == 4 and dots.sums_in_halves  # 16 products of 15 and 127 fit in 16 bits
 
@@ -141,9 +132,9 @@ def _integer_sums(run: Run, starts: list[Dim], block: Dim, ahead: Callable[[Dim]
 
     def step(number: Dim, carried: Values) -> Values:
         ahead(number)
-        first, kind = block + number * tag.panel * WORD, type_of(b.i32, width)
+        first = block + number * tag.panel * WORD
         for half in range(per_load):
-            loaded = (weights.load_as(kind, first + n * width * WORD) for n in range(vectors))
+            loaded = (weights.load_vector_as(b.i32, first + n * WORD) for n in run.columns)
             columns = [codes(words, half) for words in loaded]
             prepared = [dots.prepare(words, signed) for words in columns]
             totals, carried = iter(carried), []

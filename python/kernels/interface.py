@@ -9,6 +9,7 @@ from kpad.ir.constants import small_table, splat_of
 from kpad.ir.ops import find_ops, is_tensor, values_read_by
 from kpad.ir.shapes import Shapes
 from kpad.kernels.in_place import Insertion
+from kpad.passes.notes import NOTES
 from kpad.symbolic import Dim, substitute, symbol, symbols_of
 
 
@@ -55,11 +56,7 @@ class Interface:
             parts.append(
                 (
                     op.name,
-                    tuple(
-                        (name, op.attributes[name])
-                        for name in op.attributes
-                        if name != "kpad.notes"
-                    ),
+                    tuple((name, op.attributes[name]) for name in op.attributes if name != NOTES),
                     tuple(numbers[value] for value in op.operands),
                     tuple(map(note, [*op.results, *arguments])),
                 )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from kpad.ir.kernel_tag import KernelTag
+
 
 @dataclass(frozen=True)
 class Assembly:
@@ -18,6 +20,7 @@ class Machine:
     pause: Assembly
     flush_denormals: Assembly
     call: Assembly  # of a function pointer with three arguments: IREE's passes refuse llvm.call
+    lanes_per_vscale: int = 0  # f32 lanes of a scalable register, in units of LLVM's vscale
 
 
 def _clobbers(*registers: str) -> str:
@@ -36,15 +39,38 @@ def _x86(registers: int) -> Machine:
 
 
 def _arm() -> Machine:
-    vectors = _clobbers(*(f"v{n}" for n in range(32)))
+    vectors = _clobbers(*(f"v{n}" for n in range(32)))  # and so SVE's, which overlap them
     others = _clobbers(*(f"x{n}" for n in range(19)), "lr", "cc", "memory")
     return Machine(
         vectors,
         Assembly("isb"),
         Assembly(r"mrs x9, fpcr\0Aorr x9, x9, 0x1000000\0Amsr fpcr, x9", "~{x9}"),
         Assembly("blr $0", f"r,{{x0}},{{x1}},{{x2}},{others},{vectors}"),
+        lanes_per_vscale=4,
     )
 
 
-# By the number of f32 lanes, which is all that a kernel's tag says of its target.
-MACHINES = {16: _x86(32), 8: _x86(16), 4: _arm()}
+def _riscv() -> Machine:
+    vectors = _clobbers(*(f"v{n}" for n in range(32)))
+    integers = (f"x{n}" for n in (1, 5, 6, 7, *range(10, 18), *range(28, 32)))
+    floats = (f"f{n}" for n in (*range(8), *range(10, 18), *range(28, 32)))
+    others = _clobbers(*integers, *floats, "vl", "vtype", "memory")
+    return Machine(
+        vectors,
+        Assembly(".insn i 0x0F, 0, x0, x0, 0x010"),  # pause, which older chips take for a fence
+        Assembly(""),  # it has no such mode
+        Assembly("jalr $0", f"r,{{x10}},{{x11}},{{x12}},{others},{vectors}"),
+        lanes_per_vscale=2,
+    )
+
+
+def machine_of(tag: KernelTag) -> Machine:
+    match tag.machine, bool(tag.scalable):
+        case "x86_64", False:
+            return _x86(32 if tag.lanes == 16 else 16)
+        case "aarch64", _:
+            return _arm()
+        case "riscv64", _:
+            return _riscv()
+    kind = "scalable kernels" if tag.scalable else "kernels"
+    raise ValueError(f"kpad has no {kind} for the architecture {tag.machine}")

@@ -3,7 +3,8 @@
     for each block of rows and of columns, in the tag's order:    shared among the workgroups
       for each block of k:
         for each tile of rows:
-          for each panel of columns: sum over k in registers, prefetching the next block
+          for each panel of columns, in turns if the registers are too short to cross it:
+            sum over k in registers, prefetching the next block
           after the last block of k, apply the epilogue and write the result
 
 The left operand is read in place. The right one is read from panels: those that a constant was
@@ -58,9 +59,7 @@ class _Matmul:
         )
         # Narrow weights are widened by a block's first tile, which leaves a copy for the others.
         self.widens = bool(self.layout.storage) and problem.unit == 1 and self.tiles != 1
-        self.copy = Panels.on_stack(
-            b, tag.lanes, tag.tile_vectors, self.depth.longest + tag.lanes, tag.block_panels
-        )
+        self.copy = Panels.on_stack(b, tag.panel, self.depth.longest + b.span, tag.block_panels)
 
     def generate(self) -> None:
         b, tag, tiles = self.b, self.tag, self.tiles
@@ -123,25 +122,33 @@ class _Matmul:
         count: Dim = tag.block_panels
         if panels % count != 0:
             count = b.let(minimum(count, panels - first.panel))
-        free_registers(b, tag.lanes)
-        with b.loop(count) as local:
-            tile = replace(first, panel=first.panel + local, local_panel=local)
-            self._accumulate(tile, slot + local * tag.panel, from_copy, rows)
-        free_registers(b, tag.lanes)
+        free_registers(b)
+        with b.loop(count) as local, b.loop(self._turns(first.panel + local)) as turn:
+            column = turn * tag.tile_vectors * b.step
+            tile = replace(first, panel=first.panel + local, local_panel=local, column=column)
+            self._accumulate(tile, slot + local * tag.panel + column, from_copy, rows)
+        free_registers(b)
+
+    def _turns(self, panel: Dim) -> Dim:
+        """That a tile takes across a panel. In the last one it stops at the last column."""
+        b, size, columns = self.b, self.tag.panel, self.problem.columns
+        if b.turns == 1 or columns % size == 0:
+            return b.turns
+        return b.let(ceildiv(minimum(size, columns - panel * size) * b.turns, size))
 
     def _accumulate(self, tile: Tile, slot: Dim, from_copy: bool, rows: int) -> None:
-        b, width = self.b, self.tag.lanes
+        b = self.b
         places = [
-            slot + row * self.width + column
+            slot + row * self.width + vector * b.step
             for row in range(rows)
-            for column in range(0, self.tag.panel, width)
+            for vector in range(self.tag.tile_vectors)
         ]
-        zeros = [b.constant(0, self.sums.element, width)] * len(places)
+        zeros = [b.constant(0, self.sums.element, b.width)] * len(places)
         run = partial(Run, self.evaluator, self.tag, self.problem, self.depth, tile, rows)
 
         def store(sums: Values) -> None:
             for value, place in zip(sums, places, strict=True):
-                self.sums.store_vector(value, place, width)
+                self.sums.store_vector(value, place)
 
         def add(number: Dim, sums: Values) -> Values:
             if self.problem.unit == 1:
@@ -150,7 +157,7 @@ class _Matmul:
             return (add_pairs if self.layout.storage else add_integers)(run(number), sums)
 
         def load() -> Values:
-            return [self.sums.load_vector(place, width) for place in places]
+            return [self.sums.load_vector(place) for place in places]
 
         if self.layout.bits:
             with b.when(b.less(tile.block.number, 1)):
@@ -164,7 +171,7 @@ class _Matmul:
     def _prefetch_epilogue(self, tile: Tile, height: Dim) -> None:
         """The result's lines, and a residual's, arrive while the tile is being summed."""
         b, evaluator, tag, op = self.b, self.evaluator, self.tag, self.problem.op.op
-        lanes = b.lanes(tag.lanes)
+        lanes = b.lanes()
         with b.loop(height) as row:
             column = tile.panel * tag.panel + lanes.index
             place = self.problem.result(tile.batch, tile.first_row + row, column)
@@ -183,19 +190,17 @@ class _Matmul:
         with b.loop(height) as row:
 
             def write(start: Dim, lanes: Lanes) -> None:
-                sums = self.sums.load_vector(slot + row * self.width + start - first, tag.lanes)
+                sums = self.sums.load_vector(slot + row * self.width + start - first + lanes.first)
                 position = self.problem.result(
                     tile.batch, tile.first_row + row, start + lanes.index
                 )
                 self.evaluator.finish(self.problem.op, position, lanes, sums)
 
             if columns % self.width == 0:
-                b.each_vector(
-                    self.width, tag.lanes, lambda start, lanes: write(first + start, lanes)
-                )
+                b.each_vector(self.width, b.span, lambda start, lanes: write(first + start, lanes))
             else:
                 vector = tile.panel * tag.tile_vectors
-                b.each_vector(columns, tag.lanes, write, (vector, vector + self.width // tag.lanes))
+                b.each_vector(columns, b.span, write, (vector, vector + self.width // b.span))
 
     def _copy_block(self, batch: Sequence[Dim], first_panel: Dim, block: DepthBlock) -> None:
         b, tag, problem = self.b, self.tag, self.problem

@@ -9,7 +9,7 @@ from kpad.ir.structured import Position
 from kpad.kernels.builder import Builder, Lanes, Values
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.memory import Buffer
-from kpad.symbolic import Dim, ceildiv, minimum, round_up
+from kpad.symbolic import Dim, ceildiv, minimum
 
 
 @dataclass(frozen=True)
@@ -17,17 +17,19 @@ class Panels:
     """[panel, k, columns of a panel]. Columns past the operand's last hold anything."""
 
     buffer: Buffer
-    width: int
-    vectors: int  # across a panel
+    columns: int  # across a panel, in whole vectors
     depth: int
 
     @classmethod
-    def on_stack(cls, b: Builder, width: int, vectors: int, depth: int, count: int) -> "Panels":
-        depth = int(round_up(depth, width))  # type: ignore[arg-type]
-        return cls(Buffer.on_stack(b, count * depth * vectors * width), width, vectors, depth)
+    def on_stack(cls, b: Builder, columns: int, depth: int, count: int) -> "Panels":
+        depth = -(-depth // b.span) * b.span
+        return cls(Buffer.on_stack(b, count * depth * columns), columns, depth)
 
-    def load(self, panel: Dim, k: Dim, vector: int) -> ir.Value:
-        return self.buffer.load_vector(self._start(panel * self.vectors + vector, k), self.width)
+    def load(self, panel: Dim, k: Dim, column: Dim) -> ir.Value:
+        return self.buffer.load_vector(self._address(panel, k, column))
+
+    def store(self, elements: ir.Value, panel: Dim, k: Dim, column: Dim) -> None:
+        self.buffer.store_vector(elements, self._address(panel, k, column))
 
     def fill(
         self,
@@ -40,18 +42,20 @@ class Panels:
     ) -> None:
         """Row `first_k + k` of each panel gets the elements at `position(k, column)`."""
         b = evaluator.b
-        lanes = b.lanes(self.width)
-        run = b.probe() * self.width + lanes.index
+        lanes = b.lanes()
+        run = b.probe() * b.span + lanes.index
         along_columns = evaluator.gathers(value, position(b.probe(), run), lanes)
         if evaluator.gathers(value, position(run, b.probe()), lanes) < along_columns:
-            return self._fill_transposing(evaluator, value, position, depth, columns, first_k)
+            fill = self._fill_scattering if b.is_scalable else self._fill_transposing
+            return fill(evaluator, value, position, depth, columns, first_k)
         with b.loop(depth) as k:
 
             def copy(start: Dim, active: Lanes) -> None:
                 elements = evaluator.element(value, position(k, start + active.index), active)
-                self.store(b.to_f32(elements), start // self.width, first_k + k)
+                place = self._place(first_k + k, start) + active.first
+                self.buffer.store_vector(b.to_f32(elements), place)
 
-            b.each_vector(columns, self.width, copy)
+            b.each_vector(columns, b.span, copy)
         return None
 
     def _fill_transposing(
@@ -63,7 +67,7 @@ class Panels:
         columns: Dim,
         first_k: Dim,
     ) -> None:
-        b, width = evaluator.b, self.width
+        b, width = evaluator.b, evaluator.b.span
         square = Buffer.on_stack(b, width * width)
         with b.loop(b.let(ceildiv(columns, width))) as vector:
             present = b.let(minimum(width, columns - vector * width))
@@ -72,21 +76,43 @@ class Panels:
                 with b.loop(present) as lane:
                     at = position(start + active.index, vector * width + lane)
                     square.store_vector(
-                        b.to_f32(evaluator.element(value, at, active)), lane * width, width
+                        b.to_f32(evaluator.element(value, at, active)), lane * width
                     )
-                rows = [square.load_vector(lane * width, width) for lane in range(width)]
+                rows = [square.load_vector(lane * width) for lane in range(width)]
                 kept = active.count if isinstance(active.count, int) else width
                 for k, elements in enumerate(transpose(b, rows)[:kept]):
-                    self.store(elements, vector, first_k + start + k)
+                    self.buffer.store_vector(
+                        elements, self._place(first_k + start + k, vector * width)
+                    )
 
-            b.each_vector(depth, width, copy)
+            b.each_vector(depth, b.span, copy)
 
-    def store(self, elements: ir.Value, vector: Dim, k: Dim) -> None:
-        self.buffer.store_vector(elements, self._start(vector, k), self.width)
+    def _fill_scattering(
+        self,
+        evaluator: Evaluator,
+        value: ir.Value,
+        position: Callable[[Dim, Dim], Position],
+        depth: Dim,
+        columns: Dim,
+        first_k: Dim,
+    ) -> None:
+        """Scalable registers have no shuffles to transpose with, but strided stores."""
+        b = evaluator.b
+        with b.loop(columns) as column:
 
-    def _start(self, vector: Dim, k: Dim) -> Dim:
-        panel = vector // self.vectors
-        return ((panel * self.depth + k) * self.vectors + vector % self.vectors) * self.width
+            def copy(start: Dim, active: Lanes) -> None:
+                k = start + active.index
+                elements = b.to_f32(evaluator.element(value, position(k, column), active))
+                self.buffer.store(elements, self._place(first_k + k, column), active)
+
+            b.each_vector(depth, b.span, copy)
+
+    def _place(self, k: Dim, column: Dim) -> Dim:
+        """Of a column that is counted across all panels."""
+        return self._address(column // self.columns, k, column % self.columns)
+
+    def _address(self, panel: Dim, k: Dim, column: Dim) -> Dim:
+        return (panel * self.depth + k) * self.columns + column
 
 
 def transpose(b: Builder, rows: Values) -> Values:

@@ -29,17 +29,15 @@ def add_floats(run: Run, sums: Values, copy: Panels, from_copy: bool, keeps: boo
         return multiply_add(
             b, sums, tag.tile_vectors, run.length, left, right, unrolled=run.unrolled
         )
-    weights = problem.weights.buffer
+    weights, columns = problem.weights.buffer, run.columns
     address, ahead = run.panel_addresses(), run.prefetcher(run.unrolled)
 
     spacing = b.opaque(run.tile.is_one_of_many) if keeps else 0
 
     def packed(k: Dim, vector: int) -> ir.Value:
-        wide = b.to_f32(weights.load_vector(address(k) + vector * tag.lanes, tag.lanes))
+        wide = b.to_f32(weights.load_vector(address(k) + columns[vector]))
         if keeps:  # with few tiles nothing reads the copy, so one row of it takes every store
-            copy.store(
-                wide, run.tile.local_panel * tag.tile_vectors + vector, (run.done + k) * spacing
-            )
+            copy.store(wide, run.tile.local_panel, (run.done + k) * spacing, columns[vector])
         return wide
 
     right = _from_copy(run, copy) if from_copy else packed
@@ -48,7 +46,7 @@ def add_floats(run: Run, sums: Values, copy: Panels, from_copy: bool, keeps: boo
 
 def add_pairs(run: Run, sums: Values) -> Values:
     """Two bf16 steps of k at once."""
-    b, width = run.b, run.tag.lanes
+    b, width = run.b, run.b.width
     pairs = type_of(ir.BF16Type.get(), 2 * width)
 
     def prepare(words: ir.Value) -> ir.Value:
@@ -84,7 +82,7 @@ def add_integers(run: Run, sums: Values) -> Values:
         return dots.prepare(words(k, vector), True)
 
     def prepare(word: ir.Value) -> Bytes:
-        vector = b.splat(word, run.tag.lanes)
+        vector = b.splat(word, b.width)
         return dots.prepare(b.apply("arith.xori", vector, SIGN_BITS) if flips else vector, signed)
 
     fast, whole = _left_words(run), run.length
@@ -110,14 +108,15 @@ def add_integers(run: Run, sums: Values) -> Values:
     )
     if not flips:
         return sums
-    zero = b.constant(0, b.i32, run.tag.lanes)
+    zero = b.constant(0, b.i32, b.width)
     offset = prepare(zero)
     excess = sum_steps(b, [zero] * vectors, vectors, run.length, lambda *_: offset, right, dots.add)
     return [b.apply("arith.subi", total, excess[n % vectors]) for n, total in enumerate(sums)]
 
 
 def _from_copy(run: Run, copy: Panels) -> Callable[[Dim, int], ir.Value]:
-    return lambda k, vector: copy.load(run.tile.local_panel, run.done + k, vector)
+    columns = run.columns
+    return lambda k, vector: copy.load(run.tile.local_panel, run.done + k, columns[vector])
 
 
 def _left_words(run: Run) -> Callable[[int, Dim], ir.Value] | None:
@@ -132,10 +131,10 @@ def _left_words(run: Run) -> Callable[[int, Dim], ir.Value] | None:
 
 def _right_words(run: Run) -> tuple[Callable[[Dim, int], ir.Value], Callable[[Dim], None]]:
     assert run.problem.weights is not None
-    buffer, kind = run.problem.weights.buffer, type_of(run.b.i32, run.tag.lanes)
+    buffer, word = run.problem.weights.buffer, run.b.i32
     address, ahead = run.panel_addresses(), run.prefetcher(run.unrolled)
-    size = run.tag.lanes * run.problem.unit
-    return lambda k, vector: buffer.load_as(kind, address(k) + vector * size), ahead
+    offsets = [column * run.problem.unit for column in run.columns]
+    return lambda k, vector: buffer.load_vector_as(word, address(k) + offsets[vector]), ahead
 
 
 def _gathered_word(run: Run, row: int, k: Dim) -> ir.Value:

@@ -6,11 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
 
 from kpad.ir.indexing import replaced
 from kpad.ir.ops import element_type
-from kpad.ir.shapes import DYNAMIC
 from kpad.ir.structured import Position, Structured
 from kpad.kernels.builder import SCALAR, Builder, Lanes, Values
 from kpad.kernels.functions import exp_of_nonpositive
@@ -20,7 +18,7 @@ from kpad.symbolic import Dim, delinearize, product, substitute
 if TYPE_CHECKING:
     from kpad.kernels.evaluator import Evaluator
 
-_IDENTITIES = {
+IDENTITIES = {
     "arith.addf": -0.0,
     "arith.mulf": 1.0,
     "arith.maximumf": -math.inf,
@@ -57,7 +55,7 @@ def softmax(evaluator: "Evaluator", op: ir.Operation, position: Position, lanes:
             x = masked(b, logit(start + active.index, active), active, -math.inf)
             return [b.at_least(carried[0], x)]
 
-        lowest = b.constant(-math.inf, b.f32, evaluator.width)
+        lowest = b.constant(-math.inf, b.f32, b.width_for(evaluator.width))
         return b.largest_lane(b.fold_vectors(size, evaluator.width, [lowest], step)[0])
 
     def weight(index: Dim, active: Lanes) -> ir.Value:
@@ -88,14 +86,11 @@ def _last(term: Callable[[Dim, Lanes], ir.Value]) -> Term:
 def _lane_by_lane(
     evaluator: "Evaluator", value: ir.Value, position: Position, lanes: Lanes
 ) -> ir.Value:
-    b = evaluator.b
+    def one_lane(place: Dim) -> ir.Value:
+        at = tuple(substitute(index, {lanes.name: lanes.first + place}) for index in position)
+        return evaluator.element(value, at, SCALAR)
 
-    def one_lane(lane: Dim, carried: Values) -> Values:
-        at = tuple(substitute(index, {lanes.name: lane}) for index in position)
-        element = evaluator.element(value, at, SCALAR)
-        return [vector.insert(element, carried[0], [b.index(lane)], [DYNAMIC])]
-
-    return b.fold(lanes.count, [b.constant(0, element_type(value), lanes.width)], one_lane)[0]
+    return evaluator.b.lane_by_lane(lanes, element_type(value), one_lane)
 
 
 def _contiguous_loops(
@@ -103,17 +98,19 @@ def _contiguous_loops(
 ) -> int:
     """How many of the last reduced loops can be walked as one run of vectors."""
     b = evaluator.b
-    if op.combiner is None or op.combiner[0].name not in _IDENTITIES:
+    if op.combiner is None or op.combiner[0].name not in IDENTITIES:
         return 0
+    if b.is_scalable and op.combiner[0].name == "arith.mulf":
+        return 0  # no instruction multiplies a register's lanes
     lanes = b.lanes(evaluator.width)
     fixed = tuple(
         substitute(index, dict.fromkeys(b.varying(index), b.probe())) for index in position
     )
     for count in range(len(sizes), 0, -1):
         run = product(sizes[-count:])
-        if isinstance(run, int) and run < lanes.width // 2:
+        if isinstance(run, int) and run < lanes.span // 2:
             break
-        inner = delinearize(b.probe() * lanes.width + lanes.index, sizes[-count:])
+        inner = delinearize(b.probe() * lanes.span + lanes.index, sizes[-count:])
         loops = op.loops_at(fixed, [*(b.probe(size) for size in sizes[:-count]), *inner])
         reads = enumerate(op.inputs)
         if not any(evaluator.gathers(v, op.position_in(n, loops), lanes) for n, v in reads):
@@ -138,19 +135,19 @@ def _across(
 
 
 def _combine(
-    b: Builder, name: str, kind: ir.Type, outer: list[Dim], run: Dim, width: int, term: Term
+    b: Builder, name: str, kind: ir.Type, outer: list[Dim], run: Dim, span: int, term: Term
 ) -> ir.Value:
-    if not isinstance(run, int) or run >= 2 * _ACCUMULATORS * width:
-        width *= _ACCUMULATORS
+    if not isinstance(run, int) or run >= 2 * _ACCUMULATORS * span:
+        span *= _ACCUMULATORS
 
     def walk(indices: Sequence[Dim], carried: Values) -> Values:
         def step(start: Dim, lanes: Lanes, sums: Values) -> Values:
-            x = masked(b, term(indices, start + lanes.index, lanes), lanes, _IDENTITIES[name])
+            x = masked(b, term(indices, start + lanes.index, lanes), lanes, IDENTITIES[name])
             return [b.apply(name, sums[0], x)]
 
-        return b.fold_vectors(run, width, carried, step)
+        return b.fold_vectors(run, span, carried, step)
 
-    [total] = _nest(b, outer, [b.constant(_IDENTITIES[name], kind, width)], walk)
+    [total] = _nest(b, outer, [b.constant(IDENTITIES[name], kind, b.width_for(span))], walk)
     return b.across_lanes(name, total)
 
 

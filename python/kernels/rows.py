@@ -24,9 +24,9 @@ def generate_rows(evaluator: Evaluator, tag: KernelTag) -> None:
     for op in region_ops(evaluator.region):
         if sides := tile_of(op):
             return _generate_tiles(evaluator, op.result, sides)
-    b, walked = evaluator.b, _walked_value(evaluator)
+    b, walked = evaluator.b, walked_value(evaluator)
     shape = list(evaluator.shapes.of(walked))
-    split = _first_vectorized_axis(evaluator, walked, shape)
+    split = first_vectorized_axis(evaluator, walked, shape)
     outer, inner = shape[:split], shape[split:]
     length = product(inner)
     with my_shares(b, product(outer)) as share:
@@ -44,9 +44,9 @@ def generate_rows(evaluator: Evaluator, tag: KernelTag) -> None:
                     write(index, SCALAR)
         else:
             # A group that shares a scale is never split between workgroups.
-            vectors = GROUP // tag.lanes if evaluator.output.layout.bits else 1
-            first, stop = share.of(ceildiv(length, vectors * tag.lanes))
-            b.each_vector(length, tag.lanes, write, (first * vectors, stop * vectors))
+            vectors = GROUP // b.span if evaluator.output.layout.bits else 1
+            first, stop = share.of(ceildiv(length, vectors * b.span))
+            b.each_vector(length, evaluator.width, write, (first * vectors, stop * vectors))
     return None
 
 
@@ -92,7 +92,7 @@ def _generate_tiles(evaluator: Evaluator, value: ir.Value, sides: list[int]) -> 
         b.each_vector(length, evaluator.width, write)
 
 
-def _walked_value(evaluator: Evaluator) -> ir.Value:
+def walked_value(evaluator: Evaluator) -> ir.Value:
     """The result before its last views: in that shape, rows are what the ops work on."""
     region, value = evaluator.region, evaluator.result
     has_rows = any(map(is_reduction, region_ops(region)))
@@ -104,7 +104,7 @@ def _walked_value(evaluator: Evaluator) -> ir.Value:
     return value
 
 
-def _first_vectorized_axis(evaluator: Evaluator, walked: ir.Value, shape: list[Dim]) -> int:
+def first_vectorized_axis(evaluator: Evaluator, walked: ir.Value, shape: list[Dim]) -> int:
     """Trailing axes are walked as one where every tensor is contiguous across them."""
     last = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
     if evaluator.output.layout.bits:
@@ -113,7 +113,7 @@ def _first_vectorized_axis(evaluator: Evaluator, walked: ir.Value, shape: list[D
         return last
     b, lanes = evaluator.b, evaluator.b.lanes(evaluator.width)
     for axis in range(last):
-        inner = delinearize(b.probe() * lanes.width + lanes.index, shape[axis:])
+        inner = delinearize(b.probe() * lanes.span + lanes.index, shape[axis:])
         position: Position = (*map(b.probe, shape[:axis]), *inner)
         address = evaluator.output.address(evaluator.landing(walked, position))
         if stride_along(address, lanes.name) == 1 and not evaluator.gathers(

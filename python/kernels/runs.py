@@ -23,6 +23,7 @@ class Tile:
     number: Dim  # among the tiles that share this block of weights
     count: Dim
     most_rows: int
+    column: Dim = 0  # within the panel, which short scalable registers cross in several turns
 
     @property
     def is_one_of_many(self) -> Dim:
@@ -47,6 +48,11 @@ class Run:
         self.step = depth.indices(self.b, tile.block, number)
         self.unrolled = tag.unroll or unrolling(rows * tag.tile_vectors)
         self._blocks = depth.count
+
+    @property
+    def columns(self) -> list[Dim]:
+        """Where in the panel each of a row's registers starts."""
+        return [self.tile.column + n * self.b.step for n in range(self.tag.tile_vectors)]
 
     def left(self, row: int, k: Dim, within: Dim = 0) -> Operand:
         return self.problem.left(self.tile.batch, self.tile.first_row + row, self.step(k), within)

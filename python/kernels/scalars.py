@@ -94,7 +94,7 @@ def _apply(b: Builder, op: ir.Operation, operands: list[ir.Value], lanes: Lanes)
         for x, bound in (operands, operands[::-1]):
             if (constant := splat_of(bound)) is not None and not math.isnan(constant.value):
                 return (b.at_least if op.name == "arith.maximumf" else b.at_most)(x, bound)
-    if op.name in _DIVISIONS and lanes.mask is not None and width_of(*operands) > 1:
+    if op.name in _DIVISIONS and lanes.mask is not None and width_of(*operands) != 1:
         operands[1] = b.select(lanes.mask, operands[1], 1)  # inactive lanes must not trap
     attributes = {name: op.attributes[name] for name in op.attributes}
     return b.apply(op.name, *operands, result=op.result.type, attributes=attributes)

@@ -14,27 +14,28 @@ from iree.compiler.dialects import arith
 from iree.compiler.passmanager import PassManager
 
 from kpad.ir.ops import body_of, find_ops, ops_of
-from kpad.kernels.machine import MACHINES
+from kpad.kernels.machine import Machine
 
 THREADS, TEAM = "kpad.threads", "kpad.team"
 
 
-def add_function(lanes: int, name: str) -> None:
+def add_function(machine: Machine, name: str) -> None:
     """Copies `kpad_share` or `kpad_serve` from team.mlir."""
-    for function in _copy(_team_functions(lanes), lambda other: other in (name, "kpad_call")):
+    for function in copy_ops(_team_functions(machine), lambda other: other in (name, "kpad_call")):
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
 
 
-def add_host_side(module: ir.Operation, lanes: int, can_join: bool) -> None:
+def add_host_side(module: ir.Operation, machine: Machine, can_join: bool) -> None:
     with ir.InsertionPoint.at_block_begin(body_of(module)):
-        copies = _copy(
-            _read("host.mlir"), lambda name: can_join or name not in ("kpad_team", "kpad.join")
+        copies = copy_ops(
+            read_source("host.mlir"),
+            lambda name: can_join or name not in ("kpad_team", "kpad.join"),
         )
     if can_join:
         inner = find_ops(copies[-2], "builtin.module")[0]
         ops_of(body_of(inner))[0].erase()  # the declaration
         with ir.InsertionPoint.at_block_begin(body_of(inner)):
-            add_function(lanes, "kpad_serve")
+            add_function(machine, "kpad_serve")
 
 
 def load_global(name: str, kind: ir.Type) -> ir.Value:
@@ -52,18 +53,18 @@ def as_i64(index: ir.Value) -> ir.Value:
 
 
 @cache
-def _team_functions(lanes: int) -> str:
+def _team_functions(machine: Machine) -> str:
     """With the helpers inlined: IREE takes two calls of one function for recursion."""
-    source = ir.Module.parse(Template(_read("team.mlir")).substitute(vars(MACHINES[lanes])))
+    source = ir.Module.parse(Template(read_source("team.mlir")).substitute(vars(machine)))
     PassManager.parse("builtin.module(inline)").run(source.operation)
     return str(source)
 
 
-def _read(name: str) -> str:
+def read_source(name: str) -> str:
     return (files("kpad.kernels") / name).read_text(encoding="utf-8")
 
 
-def _copy(text: str, is_wanted: Callable[[str], bool]) -> list[ir.Operation]:
+def copy_ops(text: str, is_wanted: Callable[[str], bool] = lambda name: True) -> list[ir.Operation]:
     source = ir.Module.parse(text)
     return [
         op.clone(ip=ir.InsertionPoint.current).operation

@@ -6,7 +6,6 @@ from typing import TypeVar
 from iree.compiler import ir
 
 from kpad.kernels.builder import Builder, Values
-from kpad.kernels.machine import MACHINES
 from kpad.kernels.values import width_of
 from kpad.symbolic import Dim
 
@@ -15,11 +14,11 @@ Factor = TypeVar("Factor")
 _FMAS_PER_ITERATION = 48  # enough to hide the loop's own instructions
 
 
-def free_registers(b: Builder, lanes: int) -> None:
+def free_registers(b: Builder) -> None:
     """Goes before and after a tile. Else LLVM keeps an epilogue's constants, and spills sums."""
     attributes = {
         "asm_string": ir.StringAttr.get(""),
-        "constraints": ir.StringAttr.get(MACHINES[lanes].vector_clobbers),
+        "constraints": ir.StringAttr.get(b.machine.vector_clobbers),
         "has_side_effects": ir.UnitAttr.get(),
     }
     ir.Operation.create("llvm.inline_asm", attributes=attributes)

@@ -1,27 +1,47 @@
-"""Arithmetic on scalars and vectors alike. A scalar beside a vector is broadcast."""
+"""Arithmetic on scalars and vectors alike. A scalar beside a vector is broadcast.
+
+A vector's width is an int, or for a scalable one a multiple of `VSCALE`.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, vector
+from iree.compiler.dialects import arith, llvm, vector
 
 from kpad.ir.ops import element_type
+from kpad.symbolic import Dim, symbol, terms_of
 
 Operand: TypeAlias = ir.Value | float
+
+VSCALE = symbol("vscale")
+
+_REDUCTIONS = {
+    "arith.addf": vector.CombiningKind.ADD,
+    "arith.addi": vector.CombiningKind.ADD,
+    "arith.maximumf": vector.CombiningKind.MAXIMUMF,
+    "arith.maxnumf": vector.CombiningKind.MAXNUMF,
+    "arith.minimumf": vector.CombiningKind.MINIMUMF,
+    "arith.ori": vector.CombiningKind.OR,
+}
 
 
 def is_vector(value: ir.Value) -> bool:
     return isinstance(value.type, ir.VectorType)
 
 
-def width_of(*values: Operand) -> int:
-    vectors = (v for v in values if isinstance(v, ir.Value) and is_vector(v))
-    return next((int(v.type.shape[0]) for v in vectors), 1)
+def width_of(*values: Operand) -> Dim:
+    for value in values:
+        if isinstance(value, ir.Value) and isinstance(kind := value.type, ir.VectorType):
+            return int(kind.shape[0]) * (VSCALE if kind.scalable else 1)
+    return 1
 
 
-def type_of(element: ir.Type, width: int) -> ir.Type:
-    return element if width == 1 else ir.VectorType.get([width], element)
+def type_of(element: ir.Type, width: Dim) -> ir.Type:
+    if isinstance(width, int):
+        return element if width == 1 else ir.VectorType.get([width], element)
+    [(_, lanes)] = terms_of(width)
+    return ir.VectorType.get([lanes], element, scalable=[True])
 
 
 class Arithmetic:
@@ -44,18 +64,23 @@ class Arithmetic:
             ).result
         return self._constants[attribute]
 
-    def constant(self, number: float, element: ir.Type, width: int = 1) -> ir.Value:
+    def constant(self, number: float, element: ir.Type, width: Dim = 1) -> ir.Value:
         scalar = _attribute(number, element)
         if width == 1:
             return self.literal(scalar)
         return self.literal(ir.DenseElementsAttr.get_splat(type_of(element, width), scalar))
 
-    def steps(self, width: int, stride: int, element: ir.Type) -> ir.Value:
+    def steps(self, width: Dim, stride: int, element: ir.Type) -> ir.Value:
         """[0, stride, 2 * stride, ...]"""
+        if not isinstance(width, int):
+            bits = self.i64 if element == self.index_type else element
+            lanes = llvm.intr_stepvector(type_of(bits, width))
+            lanes = lanes if bits == element else self.convert("arith.index_cast", lanes, element)
+            return lanes if stride == 1 else self.apply("arith.muli", lanes, stride)
         numbers = [_attribute(lane * stride, element) for lane in range(width)]
         return self.literal(ir.DenseElementsAttr.get(numbers, type=type_of(element, width)))
 
-    def splat(self, value: ir.Value, width: int) -> ir.Value:
+    def splat(self, value: ir.Value, width: Dim) -> ir.Value:
         if width == 1 or is_vector(value):
             return value
         return vector.broadcast(type_of(value.type, width), value)
@@ -90,7 +115,7 @@ class Arithmetic:
         return self.apply("arith.divf", a, b)
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> ir.Value:
-        return self.apply("vector.fma" if width_of(a, b, c) > 1 else "math.fma", a, b, c)
+        return self.apply("vector.fma" if width_of(a, b, c) != 1 else "math.fma", a, b, c)
 
     def select(self, condition: ir.Value, a: Operand, b: Operand) -> ir.Value:
         return self.apply("arith.select", condition, a, b)
@@ -129,25 +154,32 @@ class Arithmetic:
     def reinterpret(self, x: ir.Value, element: ir.Type) -> ir.Value:
         """The same bits, as a vector of as many elements as they make."""
         width = width_of(x) * element_type(x).width // element.width
-        return vector.bitcast(ir.VectorType.get([width], element), x)
+        return vector.bitcast(type_of(element, width), x)
 
     def shuffle(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return vector.shuffle(a, b, list(lanes))
 
     def across_lanes(self, name: str, x: ir.Value) -> ir.Value:
-        """Combines the lanes pairwise with a binary op."""
+        """Combines the lanes with a binary op, in any order."""
+        if not isinstance(width_of(x), int):
+            order = arith.FastMathFlags.reassoc if name == "arith.addf" else None
+            return vector.reduction(element_type(x), _REDUCTIONS[name], x, fastmath=order)
         return self._fold_lanes(lambda a, b: self.apply(name, a, b), x)
 
     def largest_lane(self, x: ir.Value) -> ir.Value:
         """No lane may be NaN."""
+        if not isinstance(width_of(x), int):
+            return self.across_lanes("arith.maxnumf", x)
         return self._fold_lanes(self.at_least, x)
 
     def _fold_lanes(
         self, combine: Callable[[ir.Value, ir.Value], ir.Value], x: ir.Value
     ) -> ir.Value:
-        while (width := width_of(x)) > 2:
-            x = combine(*(self.shuffle(x, x, range(n, n + width // 2)) for n in (0, width // 2)))
-        return combine(*(vector.extract(x, [], [n]) for n in (0, 1))) if width > 1 else x
+        if not is_vector(x):
+            return x
+        while (half := x.type.shape[0] // 2) > 1:
+            x = combine(*(self.shuffle(x, x, range(n, n + half)) for n in (0, half)))
+        return combine(*(vector.extract(x, [], [n]) for n in (0, 1)))
 
     def _compare(self, name: str, predicate: int, a: Operand, b: Operand) -> ir.Value:
         number = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(predicate))

@@ -6,21 +6,21 @@ from iree.compiler import ir
 
 BLOCKED = "blocked: "  # starts the note of an operand whose producer cannot pad it
 
-_NOTES, _BLOCKER, _FUSIONS = "kpad.notes", "kpad.blocker", "kpad.fusions"
+NOTES, _BLOCKER, _FUSIONS = "kpad.notes", "kpad.blocker", "kpad.fusions"
 
 
 def notes_of(contraction: ir.Operation) -> list[str]:
     """For each of the two operands, why it has the layout that it has; "" if nothing is known."""
-    if _NOTES not in contraction.attributes:
+    if NOTES not in contraction.attributes:
         return ["", ""]
-    return [note.value for note in contraction.attributes[_NOTES]]
+    return [note.value for note in contraction.attributes[NOTES]]
 
 
 def set_note(contraction: ir.Operation, operand: int, note: str) -> None:
     notes = notes_of(contraction)
     notes[operand] = note
     if any(notes):
-        contraction.attributes[_NOTES] = ir.ArrayAttr.get([ir.StringAttr.get(n) for n in notes])
+        contraction.attributes[NOTES] = ir.ArrayAttr.get([ir.StringAttr.get(n) for n in notes])
     else:
         erase_notes(contraction)
 
@@ -48,6 +48,6 @@ def recorded_fusions(module: ir.Operation) -> dict[str, int]:
 
 
 def erase_notes(op: ir.Operation) -> None:
-    for name in (_NOTES, _BLOCKER, _FUSIONS):
+    for name in (NOTES, _BLOCKER, _FUSIONS):
         if name in op.attributes:
             del op.attributes[name]

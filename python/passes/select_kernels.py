@@ -27,11 +27,12 @@ class SelectKernels(Pass):
     target: str = "cpu"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        vectors = find_target(self.target).vectors
+        target = find_target(self.target)
+        vectors = target.vectors
         for region in find_ops(module, REGION) if vectors else []:
             assert vectors is not None
             if tag := _select(region, vectors, compilation.weights):
-                set_tag(region, tag)
+                set_tag(region, tag.for_target(target))
 
 
 def _select(region: ir.Operation, vectors: VectorUnit, weights: Weights) -> KernelTag | None:

@@ -86,7 +86,7 @@ def _convert_before(region: ir.Operation, value: ir.Value, layout: Layout) -> ir
         encoding = ResolvedMatmulK(replace(layout, k_dims=(value.type.rank - 1,)))
         made.append(SetEncodingOp.create(made_from, encoding).result)
     conversion = copy_into_region([op for v in made if (op := producer(v))], Shapes())
-    set_tag(conversion, KernelTag("rows", tag.lanes))
+    set_tag(conversion, tag.for_rows())
     return conversion.result
 
 
