@@ -13,11 +13,12 @@ from kpad.ir.constants import constant_loader, create_inline, derive_constant, s
 from kpad.ir.contraction import as_contraction
 from kpad.ir.ops import create_empty, erase_dead_ops, find_ops, producer, replace_op, terminator_of
 from kpad.ir.regions import enclosing_region
-from kpad.ir.shapes import DYNAMIC, Shapes
+from kpad.ir.shapes import DYNAMIC, Shapes, static_shape
 from kpad.ir.structured import Structured, loop_symbol
 from kpad.ir.tiling import set_tile
 from kpad.passes.base import Compilation, Pass
 from kpad.passes.fusability import is_f32
+from kpad.symbolic import Dim, ceildiv, symbols_of
 from kpad.targets import find_target
 from kpad.weights import Array, Weights
 
@@ -26,6 +27,7 @@ _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 0.625, -0.625, 1.5, -1.5)}
 # Measured, in multiply-adds: moving an element through a transform, and loading a weight.
 _TRANSFORM_COST, _WEIGHT_COST = 50, 12
 _LEAST_GAIN = 1.25
+_USUAL_SIDE = 28  # stands in for a dynamic height or width
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _is_candidate(conv: Structured, weights: Weights) -> bool:
     start = splat_of(conv.init)
     return (
         filters.type.shape[:2] == [3, 3]
-        and DYNAMIC not in [*image.type.shape[1:], *conv.op.result.type.shape[1:]]
+        and _reads_whole_image(conv)
         and image.type.encoding is None
         and start is not None
         and start.value == 0
@@ -77,8 +79,16 @@ def _is_candidate(conv: Structured, weights: Weights) -> bool:
     )
 
 
+def _reads_whole_image(conv: Structured) -> bool:
+    shapes = Shapes()
+    image, result = shapes.of(conv.inputs[0]), shapes.of(conv.op.result)
+    margins = [image[axis] - result[axis] for axis in (1, 2)]
+    return margins == [2, 2] and not symbols_of(image[3], result[3])
+
+
 def _best_side(conv: Structured) -> int | None:
-    images, height, width, filters = conv.op.result.type.shape
+    images, *sides, filters = conv.op.result.type.shape
+    height, width = (_USUAL_SIDE if size == DYNAMIC else size for size in sides)
     images, channels = max(images, 1), conv.inputs[0].type.shape[-1]
 
     def cost(side: int) -> int:
@@ -93,15 +103,15 @@ def _best_side(conv: Structured) -> int | None:
 
 def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
     image, filters = conv.inputs
-    images, height, width, count = conv.op.result.type.shape
+    shapes = Shapes()
+    images, height, width, count = shapes.of(conv.op.result)
     size, channels, f32 = side + 2, image.type.shape[-1], ir.F32Type.get()
-    tiles = [images, -(-height // side), -(-width // side)]
-    batch = Shapes().emit_dynamic(conv.op.result)
+    tiles = [images, ceildiv(height, side), ceildiv(width, side)]
     of_image, of_filter, of_result = transforms(side)
     a, b, n, y, x, c, k = map(ir.AffineDimExpr.get, range(7))
-    planes, step = [size, size, *tiles], partial(_apply_matrix, batch)
+    planes, step = [size, size, *tiles], partial(_apply_matrix, shapes)
 
-    padded = _extend(image, tiles[1] * side + 2, tiles[2] * side + 2)
+    padded = _extend(shapes, image, tiles[1] * side + 2, tiles[2] * side + 2)
     half = step(of_image, padded, [n, y * side + k, x * side + b, c], [*planes, channels], 0)
     spread = step(of_image, half, [a, k, n, y, x, c], [*planes, channels], 1)
     set_tile(spread, [size, size, 1, 1, 1, 1])
@@ -109,7 +119,7 @@ def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
     def transform_filters(array: Array) -> Array:
         return np.tensordot(np.kron(of_filter, of_filter), array.reshape(9, -1), 1).astype("f")
 
-    kind = ir.RankedTensorType.get([size, size, channels, count], f32)
+    kind = ir.RankedTensorType.get([size, size, *filters.type.shape[2:]], f32)
     spectra = derive_constant(
         filters,
         lambda w: transform_filters(w).reshape(kind.shape),
@@ -119,7 +129,7 @@ def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
     )
     products = _sum(
         [(spread, [a, b, n, y, x, k]), (spectra, [a, b, k, c])],
-        _zeros([*planes, count], batch),
+        _zeros(shapes, [*planes, count]),
         lambda left, right, total: arith.addf(total, arith.mulf(left, right)),
     )
 
@@ -131,32 +141,31 @@ def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
     return result
 
 
-def _extend(image: ir.Value, height: int, width: int) -> ir.Value:
+def _extend(shapes: Shapes, image: ir.Value, height: Dim, width: Dim) -> ir.Value:
     """With zeros up to whole tiles, in the same pad as the convolution's own where it has one."""
-    shape, low = image.type.shape, [0] * 4
-    kind = ir.RankedTensorType.get([shape[0], height, width, shape[3]], ir.F32Type.get())
+    (images, *_, channels), low = shapes.of(image), [0] * 4
     if (pad := producer(image, "tensor.pad")) and len(pad.operands) == 1:
         filler = splat_of(terminator_of(pad).operands[0])
-        widths = zip(pad.attributes["static_low"], pad.attributes["static_high"], strict=True)
-        if filler is not None and filler.value == 0 and next(widths) == (0, 0):
+        if filler is not None and filler.value == 0:
             image, low = pad.operands[0], list(pad.attributes["static_low"])
-    sizes = zip(kind.shape[1:], image.type.shape[1:], low[1:], strict=True)
-    high = [0, *(max(whole - size - before, 0) for whole, size, before in sizes)]
-    lengths = zip(image.type.shape[1:], low[1:], high[1:], strict=True)
-    kind = ir.RankedTensorType.get([shape[0], *map(sum, lengths)], kind.element_type)
+    ends = [before + size for before, size in zip(low, shapes.of(image), strict=True)]
+    wholes = zip((images, height, width, channels), ends, strict=True)
+    high = [whole - end for whole, end in wholes]
+    shape = static_shape([end + after for end, after in zip(ends, high, strict=True)])
+    kind = ir.RankedTensorType.get(shape, ir.F32Type.get())
     zero = arith.constant(kind.element_type, 0.0)
-    wider = tensor.PadOp(kind, image, [], [], low, high)
+    wider = tensor.PadOp(kind, image, [], _dynamic(shapes, high), low, static_shape(high))
     with ir.InsertionPoint(wider.region.blocks.append(*[ir.IndexType.get()] * 4)):
         tensor.YieldOp(zero)
     return wider.result
 
 
 def _apply_matrix(
-    batch: list[ir.Value],
+    shapes: Shapes,
     matrix: Array,
     source: ir.Value,
     indices: list[ir.AffineExpr],
-    shape: list[int],
+    shape: list[Dim],
     axis: int,
 ) -> ir.Value:
     """Sums `matrix[index along axis, k] * source[indices]` over the last loop, k."""
@@ -172,12 +181,17 @@ def _apply_matrix(
         return arith.addf(total, arith.mulf(element, factor, fastmath=fast), fastmath=fast)
 
     inputs = [(source, indices), (extent, [ir.AffineDimExpr.get(len(shape))])]
-    return _sum(inputs, _zeros(shape, batch), body)
+    return _sum(inputs, _zeros(shapes, shape), body)
 
 
-def _zeros(shape: list[int], batch: list[ir.Value]) -> ir.Value:
-    kind = ir.RankedTensorType.get(shape, ir.F32Type.get())
-    return linalg.fill(arith.constant(kind.element_type, 0.0), outs=[create_empty(kind, batch)])
+def _zeros(shapes: Shapes, shape: list[Dim]) -> ir.Value:
+    kind = ir.RankedTensorType.get(static_shape(shape), ir.F32Type.get())
+    empty = create_empty(kind, _dynamic(shapes, shape))
+    return linalg.fill(arith.constant(kind.element_type, 0.0), outs=[empty])
+
+
+def _dynamic(shapes: Shapes, dims: list[Dim]) -> list[ir.Value]:
+    return [shapes.emit(dim) for dim in dims if not isinstance(dim, int)]
 
 
 def _sum(

@@ -36,3 +36,13 @@ def test_winograd_with_partial_tiles_and_an_epilogue(image, pads, planes):
     compiled = check(model, {"N": 2}, tolerance=2e-5)
     [operands] = [d.operands for d in compiled._artifact.dispatches if d.operands]
     assert operands[1].startswith(planes)
+
+
+def test_winograd_at_dynamic_image_sizes():
+    model = parse("""float[N,128,H,S] x, float[128,128,3,3] W {
+        pooled = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+        c = Conv <pads = [1, 0, 1, 0]> (pooled, W) y = Relu(c) }""")
+    runs = [{"N": 2, "H": 19, "S": 26}, {"N": 1, "H": 2, "S": 12}]
+    compiled = check(model, *runs, tolerance=3e-5)
+    [operands] = [d.operands for d in compiled._artifact.dispatches if d.operands]
+    assert operands[1].startswith("6x6x")
