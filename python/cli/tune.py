@@ -1,0 +1,44 @@
+"""`kpad tune`."""
+
+import argparse
+import re
+from pathlib import Path
+
+_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--log", type=Path, metavar="FILE", required=True, help="made, or continued if it exists")
+    add("--budget", type=_duration, default=120.0, metavar="120s", help="or 5m, 1h; default: 120s")
+    add(
+        "--range",
+        type=_range,
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME=1x16..256",
+        help="the shapes that an input will have; its dims stay dynamic",
+    )
+    place = parser.add_mutually_exclusive_group()
+    place.add_argument("--dask", metavar="ADDRESS", help="measure on this scheduler's workers")
+    place.add_argument(
+        "--emulator",
+        metavar="COMMAND",
+        help="check trials with this command, which ends in the target's iree-run-module",
+    )
+
+
+def _duration(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) ?([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time like 120s, 5m or 1h")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _range(text: str) -> tuple[str, list[tuple[int, int]]]:
+    name, equals, sizes = text.rpartition("=")
+    dims = [re.fullmatch(r"(\d+)(?:\.\.(\d+))?", dim.strip()) for dim in re.split("[xX,]", sizes)]
+    if not equals or not all(dims):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like input_ids=1x16..256")
+    return name, [(int(dim[1]), int(dim[2] or dim[1])) for dim in dims if dim]

@@ -1,0 +1,1 @@
+"""Searches for faster schedules of a model's kernels. See docs/tuning.md."""
