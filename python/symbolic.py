@@ -22,6 +22,19 @@ class Atom:
     kind: str = field(compare=False)
     args: tuple[Dim, ...] = field(compare=False, default=())
     limit: Dim | None = field(compare=False, default=None)  # exclusive, where known
+    least: int = field(compare=False, default=0)  # of a symbol
+
+    @cached_property
+    def lowest(self) -> float:
+        """A lower bound, which may be -inf."""
+        if not self.args:
+            return self.least
+        a, b = map(_lowest, self.args)
+        if self.kind != "floordiv":
+            return max(a, b) if self.kind == "max" else min(a, b)
+        if min(a, b) < 0:
+            return -math.inf
+        return a // b if isinstance(self.args[1], int) else 0
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -98,9 +111,9 @@ class Expr:
 Dim: TypeAlias = int | Expr
 
 
-def symbol(name: str, limit: Dim | None = None) -> Expr:
-    """A run-time integer in [0, limit). `name` is an identifier, and alone decides equality."""
-    return _lone(Atom(name, "symbol", limit=limit))
+def symbol(name: str, limit: Dim | None = None, least: int = 0) -> Expr:
+    """A run-time integer in [least, limit). `name` is an identifier, and alone decides equality."""
+    return _lone(Atom(name, "symbol", limit=limit, least=least))
 
 
 def terms_of(dim: Dim) -> tuple[Term, ...]:
@@ -134,9 +147,7 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 def is_nonnegative(dim: Dim) -> bool:
     """True when that can be proved."""
-    return all(
-        factor > 0 and all(map(_atom_is_nonnegative, atoms)) for atoms, factor in terms_of(dim)
-    )
+    return _lowest(dim) >= 0
 
 
 def is_at_most(a: Dim, b: Dim) -> bool:
@@ -175,6 +186,11 @@ def floordiv(a: Dim, b: Dim) -> Dim:
             steps, fine = _split_multiples(rest, step)
             if is_nonnegative(fine) and is_at_most(fine, step - 1):
                 return whole + floordiv(steps, b // step)
+        # (x // 2 + 1) // 4 is (x + 2) // 8, as a chain of strides is one stride.
+        offset = sum(factor for atoms, factor in terms_of(rest) if not atoms)
+        inner = as_atom(rest - offset)
+        if inner and inner.kind == "floordiv" and isinstance(divisor := inner.args[1], int):
+            return whole + floordiv(inner.args[0] + offset * divisor, divisor * b)
     return whole + _apply("floordiv", rest, b)
 
 
@@ -291,15 +307,20 @@ def _apply(kind: str, a: Dim, b: Dim) -> Expr:
     return _lone(Atom(f"{kind}({a}, {b})", kind, (a, b)))
 
 
-def _atom_is_nonnegative(atom: Atom) -> bool:
-    return (any if atom.kind == "max" else all)(map(is_nonnegative, atom.args))
+def _lowest(dim: Dim) -> float:
+    bound: float = 0
+    for atoms, factor in terms_of(dim):
+        if atoms and (factor < 0 or any(atom.lowest < 0 for atom in atoms)):
+            return -math.inf
+        bound += factor * math.prod(atom.lowest for atom in atoms)
+    return bound
 
 
 def _highest(dim: Dim) -> Dim | None:
     """An upper bound from the symbols' limits."""
     parts: list[Dim] = []
     for atoms, factor in terms_of(dim):
-        if not all(map(_atom_is_nonnegative, atoms)):
+        if any(atom.lowest < 0 for atom in atoms):
             return None
         if factor > 0 or not atoms:
             tops = (_lone(atom) if atom.limit is None else atom.limit - 1 for atom in atoms)

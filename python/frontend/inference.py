@@ -24,6 +24,7 @@ from kpad.frontend.folding import fold
 from kpad.frontend.functions import body_of, schema_of, type_proto
 from kpad.frontend.graphs import first_line, subgraphs
 from kpad.frontend.inputs import MAX_ELEMENTS, MAX_RANK
+from kpad.frontend.least_sizes import LeastSize, least_sizes_of
 from kpad.frontend.shapes import RESULT_TYPES, RULES
 from kpad.frontend.storage import constant_node_tensor
 from kpad.program import input_dim_name
@@ -63,15 +64,21 @@ class Inference:
         for position, value in enumerate(model.graph.inputs):
             if value.shape is None:
                 raise Error(f"input '{value.name}' has no declared rank; give its shape")
-            shape = tuple(self._input_dim(position, *item) for item in enumerate(value.shape))
+            shape = tuple(
+                self._input_dim(position, axis, dim, least_sizes_of(value).get(axis))
+                for axis, dim in enumerate(value.shape)
+            )
             self.record(value, Fact(value.dtype, shape))
 
-    def _input_dim(self, position: int, axis: int, dim: int | onnx_ir.SymbolicDim) -> Dim:
+    def _input_dim(
+        self, position: int, axis: int, dim: int | onnx_ir.SymbolicDim, least: LeastSize | None
+    ) -> Dim:
         if isinstance(dim, int):
             return dim
         own = input_dim_name(position, axis)
         name = dim.value or own
-        self._names[self._dims.setdefault(name, symbol(own))] = name
+        size = symbol(own, least=least.size if least else 0)
+        self._names[self._dims.setdefault(name, size)] = name
         return self._dims[name]
 
     def record_constant(self, value: onnx_ir.Value) -> None:

@@ -14,6 +14,7 @@ from kpad.frontend.folding import NONDETERMINISTIC
 from kpad.frontend.functions import body_of, splice
 from kpad.frontend.graphs import Names, is_used, redirect_uses, remove_node, replace_outputs
 from kpad.frontend.inference import Inference, attribute_key, tensor_key
+from kpad.frontend.least_sizes import raise_least_sizes
 from kpad.symbolic import product
 
 _SHAPE_ONLY = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile")
@@ -25,6 +26,8 @@ def simplify(model: onnx_ir.Model, expand: Callable[[Op], bool] = lambda op: Fal
     A node for which `expand` holds is replaced by its definition in other ops, if it has one.
     """
     _Sweep(model, model.graph, expand, Inference(model), Names(model.graph)).run()
+    if raise_least_sizes(model.graph):
+        simplify(model, expand)
 
 
 def remove_dead_code(graph: onnx_ir.Graph) -> None:

@@ -14,6 +14,7 @@ import kpad.lowering.ops  # noqa: F401
 from kpad.errors import Error
 from kpad.frontend.facts import Fact, Op, Unsupported, fact_of, refusal_of
 from kpad.frontend.graphs import describe, is_used, subgraphs
+from kpad.frontend.least_sizes import least_sizes_of
 from kpad.frontend.ordering import order_for_memory
 from kpad.frontend.simplifier import simplify
 from kpad.ir.ops import find_ops
@@ -26,6 +27,7 @@ from kpad.lowering.scalars import INDEX, SUPPORTED
 from kpad.lowering.signature import ENTRY, signature_of
 from kpad.lowering.tensors import Tensor, filled, natural, tensor_type
 from kpad.program import Signature
+from kpad.symbolic import symbol
 from kpad.weights import Weights
 
 _FIRST_OWN_SYMBOL = 1 << 40  # past any that shape inference handed out
@@ -110,6 +112,7 @@ class _GraphLowering:
 
     def run(self) -> list[ir.Value]:
         for value in self._graph.inputs:
+            self._require_least_sizes(value)
             self.bind_parts(value)
         self._lower_nodes(self._graph)
         if self._refused:
@@ -117,6 +120,19 @@ class _GraphLowering:
         results = [self._result(value) for value in self._graph.outputs]
         self.builder.check_faults()
         return results
+
+    def _require_least_sizes(self, value: onnx_ir.Value) -> None:
+        sizes, shape = self.builder.sizes, fact_of(value).shape or ()
+        for axis, least in least_sizes_of(value).items():
+            sizes.subject = least.needed_by
+            cause = (
+                f"its input is shorter than the window: "
+                f"axis {axis} of '{value.name}' must be at least {least.size}"
+            )
+            size = shape[axis]  # as a plain symbol, which does not assume the answer
+            sizes.require_at_most(
+                least.size, size if isinstance(size, int) else symbol(str(size)), cause
+            )
 
     def run_body(self, body: onnx_ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """An input given as None is made from its fact."""
