@@ -77,18 +77,19 @@ def repeat_while(
 ) -> tuple[Scalar, list[Tensor]]:
     """Like `repeat`, but the step's first result says whether to go on. Also gives the count."""
     # The scalars come last: IREE crashes if one before a tensor turns out constant and is dropped.
-    values = [*_values(b, initial, inside), b.sizes.value(0), starts.value]
+    # Both are indices: at a branch, IREE's VM can move a 32-bit value over half of a 64-bit one.
+    values = [*_values(b, initial, inside), b.sizes.value(0), starts.to(INDEX).value]
     most = None if limit is None else b.sizes.scalar(limit)
     types = [value.type for value in values]
     op = scf.WhileOp(types, values)
     with ir.InsertionPoint(block := op.before.blocks.append(*types)):
-        done, going = Scalar(block.arguments[-2], INDEX), Scalar(block.arguments[-1], starts.dtype)
+        done, going = Scalar(block.arguments[-2], INDEX), Scalar(block.arguments[-1], INDEX) > 0
         scf.ConditionOp((going if most is None else going & (done < most)).value, block.arguments)
     with b.scope(block := op.after.blocks.append(*types)):
         b.sizes.bind(iteration, block.arguments[-2])
         condition, *state = step(_tensors(b, list(block.arguments)[:-2], inside))
         values = _values(b, state[: len(inside)], inside)
-        values += [b.sizes.value(iteration + 1), read_only_element(b, condition).value]
+        values += [b.sizes.value(iteration + 1), read_only_element(b, condition).to(INDEX).value]
     scf.YieldOp(values, ip=ir.InsertionPoint(block))
     return Scalar(op.results[-2], INDEX), _tensors(b, list(op.results)[:-2], after)
 
