@@ -62,12 +62,12 @@ def inputs_for(model, seed=0, **sizes):
     return feeds
 
 
-def check(model, *runs, padding="auto", tolerance=1e-5, reference=run_onnxruntime):
+def check(model, *runs, target="cpu", padding="auto", tolerance=1e-5, reference=run_onnxruntime):
     """Compiles once, and compares each output for each run.
 
     A run gives dynamic sizes and inputs by name; the other inputs are seeded.
     """
-    compiled = kpad.compile(model, padding=padding)
+    compiled = kpad.compile(model, target, padding=padding)
     names = {value.name for value in model.graph.input}
     for run in runs or [{}]:
         feeds = inputs_for(model, **{name: run[name] for name in run.keys() - names})

@@ -3,10 +3,18 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 import kpad
 from kpad.pipelines.compiler import read_and_lower
+from kpad.runtime.compatibility import obstacle_to
 from kpad.targets import find_target
+
+
+def needs_device(target):
+    """A mark that skips a test where a GPU target cannot run."""
+    obstacle = obstacle_to(find_target(target))
+    return pytest.mark.skipif(bool(obstacle), reason=f"it needs {obstacle}")
 
 
 def run_onnxruntime(model, feeds):

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow
 
+from kpad.gpu.executable import create_gpu_executable
+from kpad.gpu.memory import starts_an_allocation
 from kpad.ir.contraction import as_contraction
-from kpad.ir.kernel_tag import tag_of
+from kpad.ir.gpu_tag import GpuTag, gpu_tag_of
+from kpad.ir.kernel_tag import KernelTag, tag_of
 from kpad.ir.locations import error_at
 from kpad.ir.ops import REGION, body_of, erase_dead_ops, find_ops, replace_op
 from kpad.ir.shapes import Shapes
@@ -30,44 +33,62 @@ class GenerateKernels(Pass):
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         kernels: dict[Hashable, str] = {}
+        cpu_tag = None
         for region in find_ops(module, REGION):
-            tag, shapes, name = tag_of(region), Shapes(), ""
+            tag, shapes, name = tag_of(region) or gpu_tag_of(region), Shapes(), ""
             try:
                 if tag is not None:
                     interface = Interface.of(region, shapes)
                     with ir.InsertionPoint.at_block_begin(body_of(module)), region.location:
-                        if interface.fingerprint not in kernels:
-                            kernels[interface.fingerprint] = name = f"{tag.name}_{len(kernels)}"
-                            create_executable(name, region, tag, interface, shapes)
-                    name = kernels[interface.fingerprint]
+                        name = _kernel(kernels, region, tag, interface, shapes)
                 compilation.dispatches.append(describe_region(region, name, shapes))
             except ValueError as problem:
                 raise error_at(region, str(problem)) from problem
             if tag is not None:
-                _dispatch(name, region, interface, shapes)
-                last_tag = tag
-        if kernels:
+                _dispatch(name, region, interface, shapes, isinstance(tag, KernelTag))
+            cpu_tag = tag if isinstance(tag, KernelTag) else cpu_tag
+        if cpu_tag:
             # IREE's own kernels can only be shared out by IREE's own threads.
             can_join = not any(map(as_contraction, find_ops(module)))
-            team.add_host_side(module, machine_of(last_tag), can_join)
-            if last_tag.vscale:
-                add_length_check(module, last_tag)
+            team.add_host_side(module, machine_of(cpu_tag), can_join)
+            if cpu_tag.vscale:
+                add_length_check(module, cpu_tag)
         erase_dead_ops(module)
 
 
-def _dispatch(name: str, region: ir.Operation, interface: Interface, shapes: Shapes) -> None:
-    elements = total(product(shapes.of(value)) for value in [*interface.tensors, region.result])
-    work = flops_of(region, shapes) + elements * _FLOPS_PER_ELEMENT
+def _kernel(
+    kernels: dict[Hashable, str],
+    region: ir.Operation,
+    tag: KernelTag | GpuTag,
+    interface: Interface,
+    shapes: Shapes,
+) -> str:
+    """Its name. It is created unless `kernels` has it."""
+    written = interface.insertion.target if interface.insertion else region.result
+    tensors = [*interface.tensors, written] if isinstance(tag, GpuTag) else []
+    aligned = tuple(map(starts_an_allocation, tensors))
+    if (key := (interface.fingerprint, aligned)) not in kernels:
+        kernels[key] = name = f"{tag.name}_{len(kernels)}"
+        if isinstance(tag, GpuTag):
+            create_gpu_executable(name, region, tag, interface, aligned, shapes)
+        else:
+            create_executable(name, region, tag, interface, shapes)
+    return kernels[key]
+
+
+def _dispatch(
+    name: str, region: ir.Operation, interface: Interface, shapes: Shapes, has_team: bool
+) -> None:
     insertion = interface.insertion
     tensors = [*interface.tensors, insertion.target] if insertion else interface.tensors
     replaced = insertion.op if insertion else region
     with ir.InsertionPoint(replaced), region.location:
-        grains = shapes.emit(ceildiv(work, _FLOPS_PER_GRAIN))
-        operands = [team.load_global(team.TEAM, ir.IntegerType.get_signless(64)), grains]
-        operands += [*map(shapes.emit_symbol, interface.symbols), *interface.scalars, *tensors]
+        shared, workload = _for_team(region, interface, shapes) if has_team else ([], None)
+        sizes = list(map(shapes.emit_symbol, interface.symbols))
+        operands = [*shared, *sizes, *interface.scalars, *tensors]
         call = flow.DispatchOp(
             [replaced.result.type],
-            [arith.minui(team.load_global(team.THREADS, grains.type), grains)],
+            workload or sizes,
             ir.ArrayAttr.get([ir.SymbolRefAttr.get([name, name])]),
             operands,
             [size for value in tensors for size in shapes.emit_dynamic(value)],
@@ -75,6 +96,17 @@ def _dispatch(name: str, region: ir.Operation, interface: Interface, shapes: Sha
             tied_operands=_indices(len(operands) - 1) if insertion else None,
         )
     replace_op(replaced, *call.results)
+
+
+def _for_team(
+    region: ir.Operation, interface: Interface, shapes: Shapes
+) -> tuple[list[ir.Value], list[ir.Value]]:
+    """A CPU kernel's first operands, and its workload."""
+    elements = total(product(shapes.of(value)) for value in [*interface.tensors, region.result])
+    work = flops_of(region, shapes) + elements * _FLOPS_PER_ELEMENT
+    grains = shapes.emit(ceildiv(work, _FLOPS_PER_GRAIN))
+    address = team.load_global(team.TEAM, ir.IntegerType.get_signless(64))
+    return [address, grains], [arith.minui(team.load_global(team.THREADS, grains.type), grains)]
 
 
 def _indices(number: int) -> ir.ArrayAttr:

@@ -34,7 +34,8 @@ class FormDispatchRegions(Pass):
     target: str = "cpu"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        native_kernels = find_target(self.target).vectors is not None
+        target = find_target(self.target)
+        native_kernels = bool(target.vectors or (target.gpu and target.gpu.kernels))
         PassManager.parse("builtin.module(convert-elementwise-to-linalg)").run(module)
         erase_dead_ops(module)
         blocks = [

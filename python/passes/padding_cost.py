@@ -22,6 +22,9 @@ MAX_EXTRA_MEMORY = 0.5  # of a tensor's own size
 
 _FORCED_K_TILE = 16
 _GPU_TILE_ROWS = 8
+_GPU_LOAD_BYTES = 16
+_MATRIX_CORE_BYTES = 32  # of k, in one instruction
+_MOST_WASTE = 1 / 16  # of k, for a tile that is deeper than an instruction
 _FREE_WAYS = 4  # of a cache set's eight; the other operand streams through the rest
 _REUSE_THAT_PAYS_FOR_A_COPY = 64  # products that each element takes part in
 _TYPICAL_SIZE = 128  # stands for a dynamic one
@@ -48,11 +51,15 @@ def choose_padding(
         return Choice(zeros, target.cache_line // size * has_rows, "padding is forced")
     gap, reasons = 0, ["an instruction takes several steps of k at once"] * bool(zeros)
     row_bytes = (depth + zeros) * size
+    if target.gpu and has_rows and row_bytes % _GPU_LOAD_BYTES:
+        gap = -row_bytes % _GPU_LOAD_BYTES // size
+        row_bytes += gap * size
+        reasons.append("aligned rows can be read with wide loads")
     # Most strides are harmless for any tile, which saves looking at the readers.
     if has_rows and _crowds_a_set(row_bytes, _most_rows(target), target):
         rows = max(_rows_read_together(reader, target) for reader in extent.contractions)
         if _crowds_a_set(row_bytes, rows, target):
-            gap = (-row_bytes % target.cache_line + target.cache_line) // size
+            gap += (-row_bytes % target.cache_line + target.cache_line) // size
             reasons.append(f"rows {row_bytes} bytes apart would share cache sets")
     if zeros + gap > max_extra_memory * depth:
         return Choice(reason=f"padding would add {(zeros + gap) / depth:.0%} to its memory")
@@ -90,7 +97,10 @@ def _zeros(depth: int, reader: Reader, target: Target, padding: Padding) -> int:
     if not can_write or not all(encoding_of(value.type) for value in contraction.inputs):
         return 0
     narrowest = min(element_bytes(element_type(value)) for value in contraction.inputs)
-    tile = max(target.k_tile_bytes // narrowest, _FORCED_K_TILE if padding == "always" else 1)
+    tile = target.k_tile_bytes // narrowest
+    while tile * narrowest > _MATRIX_CORE_BYTES and -depth % tile > _MOST_WASTE * depth:
+        tile //= 2
+    tile = max(tile, _FORCED_K_TILE if padding == "always" else 1)
     # A kernel gathers a partial last step of bytes. That shows only where every step is one.
     has_short_runs = depth < WORD and len(contraction.reductions) > 1
     if target.vectors and narrowest == 1 and has_short_runs and is_native(contraction.op):

@@ -2,13 +2,13 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from kpad.ir.attention import attention_in
 from kpad.ir.constants import constant_loader
 from kpad.ir.contraction import Roles, contractions_in, roles_of
-from kpad.ir.indexing import any_position, follow, is_view
+from kpad.ir.gpu_tag import GpuTag, set_gpu_tag
+from kpad.ir.kernel_choice import KernelName, kernel_for
 from kpad.ir.kernel_tag import KernelTag, set_tag
 from kpad.ir.ops import REGION, SET_ENCODING, element_type, find_ops, producer
-from kpad.ir.regions import is_inside, region_ops, region_value
+from kpad.ir.regions import region_ops
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured
 from kpad.passes.base import Compilation, Pass
@@ -28,40 +28,38 @@ class SelectKernels(Pass):
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         target = find_target(self.target)
-        vectors = target.vectors
-        for region in find_ops(module, REGION) if vectors else []:
-            assert vectors is not None
-            if tag := _select(region, vectors, compilation.weights):
+        for region in find_ops(module, REGION):
+            shapes = Shapes()
+            name = kernel_for(region, shapes) if _is_all_native(region) else None
+            if name and target.vectors:
+                tag = _schedule(name, region, shapes, target.vectors, compilation.weights)
                 set_tag(region, tag.for_target(target))
+            elif name and target.gpu and target.gpu.kernels:
+                name = "rows" if _sums_integers(region) else name
+                set_gpu_tag(region, GpuTag(name, target.gpu.processors))
 
 
-def _select(region: ir.Operation, vectors: VectorUnit, weights: Weights) -> KernelTag | None:
-    ops, shapes = region_ops(region), Shapes()
+def _is_all_native(region: ir.Operation) -> bool:
     scalars = ("arith.constant", "arith.addi", "arith.subi", "arith.muli", "tensor.dim")
-    if len(region.results) != 1 or not all(op.name in scalars or is_native(op) for op in ops):
-        return None
-    if attention_in(region, shapes):
+    ops = region_ops(region)
+    return len(region.results) == 1 and all(op.name in scalars or is_native(op) for op in ops)
+
+
+def _schedule(
+    name: KernelName, region: ir.Operation, shapes: Shapes, vectors: VectorUnit, weights: Weights
+) -> KernelTag:
+    if name == "attention":
         return attention_schedule(vectors)
-    contractions = contractions_in(region)
-    if not contractions:
-        return KernelTag("rows", vectors.lanes)
-    contraction, *others = contractions
-    result = contraction.op.result
-    landings = follow(ops, result, any_position(shapes.of(result), "e"), shapes)
-    if others or region_value(region) not in landings:
-        return None
-    if not all(_is_addressable(operand, region) for operand in contraction.inputs):
-        return None
-    roles = roles_of(contraction, shapes)
-    if roles is None or _is_dot_products(contraction, roles, weights):
-        return KernelTag("rows", vectors.lanes)
-    return matmul_schedule(contraction, roles, shapes, vectors)
+    if name == "matmul":
+        [contraction] = contractions_in(region)
+        roles = roles_of(contraction, shapes)
+        if roles and not _is_dot_products(contraction, roles, weights):
+            return matmul_schedule(contraction, roles, shapes, vectors)
+    return KernelTag("rows", vectors.lanes)
 
 
-def _is_addressable(value: ir.Value, region: ir.Operation) -> bool:
-    while is_inside(value, region) and (op := producer(value)) and is_view(op):
-        value = op.operands[0]
-    return not is_inside(value, region) or producer(value, "linalg.fill") is not None
+def _sums_integers(region: ir.Operation) -> bool:
+    return any(isinstance(element_type(op.init), ir.IntegerType) for op in contractions_in(region))
 
 
 def _is_dot_products(contraction: Structured, roles: Roles, weights: Weights) -> bool:

@@ -5,7 +5,17 @@ from kpad.targets.description import GpuUnit, Target
 
 # IREE has no description of these, and each runs the PTX of an older one.
 _RUNS_PTX_OF = {"sm_90": "sm_80", "sm_100": "sm_80"}
-_CUDA = ("sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_100", "sm_120", "sm_121")
+# With the processors of a common part. Tiles that suit 128 suit both an A100 and an H100.
+_CUDA = {
+    "sm_80": 128,
+    "sm_86": 80,
+    "sm_87": 16,
+    "sm_89": 128,
+    "sm_90": 132,
+    "sm_100": 148,
+    "sm_120": 170,
+    "sm_121": 48,
+}
 _CUDA_BEFORE_AMPERE = ("sm_60", "sm_61", "sm_70", "sm_75")
 _CDNA = ("gfx942", "gfx908", "gfx90a", "gfx950")
 _RDNA = ("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
@@ -47,8 +57,12 @@ def _describe(name: str, api: str, architecture: str) -> Target:
     unit, k_tile_bytes = GpuUnit(), 32
     if api == "cuda":
         flags = (f"--iree-cuda-target={_RUNS_PTX_OF.get(architecture, architecture)}",)
+        if architecture in _CUDA:
+            unit, k_tile_bytes = GpuUnit("ptx", (16, 8, 16), _CUDA[architecture]), 64
     elif api == "rocm":
         flags = (f"--iree-rocm-target={architecture}",)
+        if architecture in _CDNA:
+            unit, k_tile_bytes = GpuUnit("", (16, 16, 16), fused_attention=True), 256
     elif api == "vulkan":
         named = (f"--iree-vulkan-target={architecture}",)
         flags = _VULKAN_BASELINE if architecture == "baseline" else named
