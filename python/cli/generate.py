@@ -39,7 +39,11 @@ def main(arguments: argparse.Namespace) -> None:
     prompt = _read_stdin() if arguments.prompt == "-" else arguments.prompt
     with progress_on_stderr() as progress:
         model = load(
-            arguments.model, arguments.threads, precision=arguments.precision, progress=progress
+            arguments.model,
+            arguments.threads,
+            target=arguments.target,
+            precision=arguments.precision,
+            progress=progress,
         )
     messages = [
         {"role": "system", "content": arguments.system},

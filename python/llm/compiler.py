@@ -17,10 +17,10 @@ from kpad.targets import find_target
 
 
 def compile_checkpoint(
-    config: Config, tensors: Tensors, precision: Precision, progress: Progress
+    config: Config, tensors: Tensors, precision: Precision, progress: Progress, target: str = "cpu"
 ) -> Program:
     lowered = lower_checkpoint(config, tensors, precision, progress)
-    return compile_lowered(lowered, find_target("cpu"), progress=progress, precision=precision)
+    return compile_lowered(lowered, find_target(target), progress=progress, precision=precision)
 
 
 def lower_checkpoint(

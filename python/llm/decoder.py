@@ -28,8 +28,8 @@ class Decoder:
         self._session, self._config, self._cache_type = session, config, cache_type
         fitting = _CHUNK_BYTES // (4 * (3 * config.mlp_width + 2 * config.width))
         self._chunk = min(max(fitting, _CHUNK_TOKENS[0]), _CHUNK_TOKENS[-1])
-        self._tokens = self._allocate((self._chunk,), np.int64)
-        self._rotations = self._allocate((self._chunk, 2, config.head_size), np.float32)
+        self._tokens = session.bind(_zeros((self._chunk,), np.int64))
+        self._rotations = session.bind(_zeros((self._chunk, 2, config.head_size), np.float32))
         self._caches: list[Bound] = []
         self._reserve(capacity)
 
@@ -60,8 +60,8 @@ class Decoder:
         self._tokens.array[:new] = tokens
         self._rotations.array[:new] = self._table[self.length : total]
         views = [
-            self._tokens.first(new),
-            self._rotations.first(new),
+            self._session.written(self._tokens, new),
+            self._session.written(self._rotations, new),
             self._sequence.first(scored),
             self._sequence.first(total),
             *[cache.view for cache in self._caches],
@@ -73,23 +73,26 @@ class Decoder:
     def _reserve(self, capacity: int) -> None:
         config, old = self._config, self._caches
         shape = (1, 2 * config.kv_heads, capacity, config.head_size)
-        self._caches = [self._allocate(shape, self._cache_type) for _ in range(config.layers)]
-        while old:  # a layer at a time, so that the cache is never resident twice
-            rows = old.pop().array[:, :, : self.length]
-            self._caches[len(old)].array[:, :, : self.length] = rows
+        self._caches = []
+        for _ in range(config.layers):  # one at a time, so that the cache is never resident twice
+            cache = _zeros(shape, self._cache_type)
+            if old:
+                cache[:, :, : self.length] = self._session.read(old.pop(0))[:, :, : self.length]
+            self._caches.append(self._session.bind(cache))
         self._table = rotation_table(config.frequencies, capacity)
-        self._sequence = self._allocate((capacity,), np.int64)
+        self._sequence = self._session.bind(_zeros((capacity,), np.int64))
 
-    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> Bound:
-        """Aligned zeros, whose pages take memory only once they are written."""
-        size = prod(shape) * np.dtype(dtype).itemsize
-        is_large = size >= _HUGE_PAGE // 2
-        try:
-            # Linux aligns a mapping of whole huge pages.
-            pages = mmap.mmap(-1, size + is_large * (-size % _HUGE_PAGE), access=mmap.ACCESS_COPY)
-        except OSError as failure:
-            raise Error(f"there is no memory for the KV cache: {failure.strerror}") from None
-        if is_large:
-            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-                pages.madvise(mmap.MADV_HUGEPAGE)
-        return self._session.bind(np.ndarray(shape, dtype, pages))
+
+def _zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Aligned zeros, whose pages take memory only once they are written."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    is_large = size >= _HUGE_PAGE // 2
+    try:
+        # Linux aligns a mapping of whole huge pages.
+        pages = mmap.mmap(-1, size + is_large * (-size % _HUGE_PAGE), access=mmap.ACCESS_COPY)
+    except OSError as failure:
+        raise Error(f"there is no memory for the KV cache: {failure.strerror}") from None
+    if is_large:
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.ndarray(shape, dtype, pages)

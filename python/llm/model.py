@@ -20,6 +20,7 @@ from kpad.llm.text import Tokenizer
 from kpad.program import Precision, Program
 from kpad.runtime.arrays import dtype_named
 from kpad.runtime.cache import cached, stamp
+from kpad.runtime.compatibility import check_host
 from kpad.runtime.devices import get_device, thread_count
 from kpad.runtime.stateful import StatefulSession
 from kpad.targets import find_target
@@ -34,10 +35,11 @@ def load(
     model: str | os.PathLike[str],
     threads: int | None = None,
     *,
+    target: str = "cpu",
     precision: Precision = "f32",
     progress: Progress = silent,
 ) -> "LanguageModel":
-    """Compiles a checkpoint for this CPU, or finds the result in the cache.
+    """Compiles a checkpoint for this CPU or a GPU, or finds the result in the cache.
 
     `model` is a folder, or the id of a model on the Hugging Face hub.
     """
@@ -45,14 +47,19 @@ def load(
         raise Error(f"kpad.llm.load takes a folder or a hub id, not {type(model).__name__}")
     if precision not in (known := get_args(Precision)):
         raise Error(f"precision is {precision!r}; it must be one of {', '.join(known)}")
-    return LanguageModel(Checkpoint(model), thread_count(threads), precision, progress)
+    return LanguageModel(Checkpoint(model), thread_count(threads), precision, progress, target)
 
 
 class LanguageModel:
     """Each reply has a KV cache of its own, so several may be under way at once."""
 
     def __init__(
-        self, checkpoint: Checkpoint, threads: int, precision: Precision, progress: Progress
+        self,
+        checkpoint: Checkpoint,
+        threads: int,
+        precision: Precision,
+        progress: Progress,
+        target: str = "cpu",
     ) -> None:
         self._name = checkpoint.name
         config_file = checkpoint.file("config.json")
@@ -73,10 +80,10 @@ class LanguageModel:
             progress("loading the compiler")
             from kpad.llm.compiler import compile_checkpoint
 
-            return compile_checkpoint(config, tensors, precision, progress)
+            return compile_checkpoint(config, tensors, precision, progress, target)
 
         stamps = [stamp(path) for path in (config_file, *files)]
-        artifact = cached(["llm", stamps, find_target("cpu").fingerprint, precision], build)
+        artifact = cached(["llm", stamps, find_target(target).fingerprint, precision], build)
         self._artifact = artifact
         self._threads = threads
         self._session = self._start()
@@ -179,6 +186,7 @@ class LanguageModel:
 
     def _start(self) -> StatefulSession:
         artifact = self._artifact
+        check_host(artifact)
         return StatefulSession(
             get_device(artifact.driver, self._threads),
             artifact.module,

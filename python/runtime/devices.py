@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from kpad.errors import Error
+from kpad.runtime.gpu_memory import GpuMemory, gpu_memory
 from kpad.runtime.native import explain, rt
 
 MAX_THREADS = 256  # IREE's limit on workers
@@ -64,8 +65,8 @@ class Device:
     def __init__(self, driver: str, threads: int) -> None:
         self.is_host, self.threads = driver == "local", threads
         self._name = driver_name(driver, threads)
-        # local-task pools its buffers; local-sync would ask the system for them on every call.
-        self._caches = self._name == "local-sync"
+        # local-task pools its buffers; these would ask the system for them on every call.
+        self._caches = self._name in ("local-sync", "cuda", "hip")
         self._shapes_seen: set[Hashable] = set()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -82,6 +83,10 @@ class Device:
     def allocator(self) -> Any:
         return self.hal.allocator
 
+    @cached_property
+    def memory(self) -> GpuMemory:
+        return gpu_memory(self._name, self.hal)
+
     def prepare(self, shapes: Hashable) -> None:
         """Bounds the buffer cache, which only reuses a buffer of exactly the size asked for."""
         if not self._caches or shapes in self._shapes_seen:
@@ -91,13 +96,17 @@ class Device:
             totals[f"{side}_bytes_allocated"] - totals[f"{side}_bytes_freed"]
             for side in ("host", "device")
         )
-        if held > _KEPT_BYTES or len(self._shapes_seen) >= _KEPT_SHAPES:
+        if (self.is_host and held > _KEPT_BYTES) or len(self._shapes_seen) >= _KEPT_SHAPES:
             self.allocator.trim()
             self._shapes_seen.clear()
         self._shapes_seen.add(shapes)
 
 
 def _create_driver(name: str, threads: int) -> Any:
+    if name in ("cuda", "hip"):  # DLPack cannot share memory from a stream's pool
+        rt.parse_flags(f"--{name}_async_allocations=false")
+    if name == "cuda":  # CUDA_VISIBLE_DEVICES chooses the GPU, and no MPI rank does
+        rt.parse_flags("--cuda_default_index_from_mpi=false")
     if name != "local-task":
         return rt.create_hal_driver(name)
     rt.parse_flags(*worker_flags(threads))

@@ -8,6 +8,7 @@ import numpy as np
 from kpad.errors import Error
 from kpad.program import TensorSpec
 from kpad.runtime.arrays import dtype_named
+from kpad.runtime.device_arrays import DeviceArray
 from kpad.weights import Array
 
 
@@ -44,8 +45,10 @@ def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -
 
 
 class FeedChecker:
-    def __init__(self, specs: Sequence[TensorSpec], weight: Callable[[str], Array]) -> None:
-        self._specs = specs
+    def __init__(
+        self, specs: Sequence[TensorSpec], weight: Callable[[str], Array], on_gpu: bool = False
+    ) -> None:
+        self._specs, self._on_gpu = specs, on_gpu
         self._dtypes = [dtype_named(spec.dtype) for spec in specs]
         self._names = frozenset(spec.name for spec in specs)
         self._defaults = {s.name: weight(s.default) for s in specs if s.default is not None}
@@ -66,9 +69,10 @@ class FeedChecker:
             if value is None and (value := self._defaults.get(spec.name)) is None:
                 raise Error(f"input {spec.name!r} is missing: {spec.dtype}{shape_text(spec.shape)}")
             if type(value) is not np.ndarray or value.dtype != dtype:
-                value = _convert(spec, dtype, value)
+                stays = self._on_gpu and isinstance(value, DeviceArray) and value.dtype == dtype
+                value = value if stays else _convert(spec, dtype, value)
             if spec.index_limit is not None and value.size:
-                _check_indices(spec.name, value, spec.index_limit)
+                _check_indices(spec.name, np.asarray(value), spec.index_limit)
             arrays.append(value)
         shapes = [array.shape for array in arrays]
         if shapes != self._checked_shapes:

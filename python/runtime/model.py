@@ -3,13 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from kpad.errors import Error
 from kpad.program import TensorSpec
 from kpad.runtime.arrays import dtype_named
 from kpad.runtime.artifact import Artifact
 from kpad.runtime.compatibility import check_host
+from kpad.runtime.device_arrays import adopt
 from kpad.runtime.devices import get_device, thread_count
 from kpad.runtime.feeds import FeedChecker, names_text, shape_text
 from kpad.runtime.session import Session
@@ -26,7 +27,8 @@ class Model:
         self._artifact = artifact
         self._name = name or str(artifact.path)
         self._threads = thread_count(threads)
-        self._feeds = FeedChecker(self.inputs, artifact.weight)
+        self._on_gpu = artifact.driver != "local"
+        self._feeds = FeedChecker(self.inputs, artifact.weight, self._on_gpu)
         self._positions = {spec.name: position for position, spec in enumerate(self.outputs)}
         self._session: Session | None = None
 
@@ -42,13 +44,36 @@ class Model:
     def threads(self) -> int:
         return self._threads
 
-    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
-        """The named outputs, or all of them for None, from the inputs by name."""
+    @overload
+    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]: ...
+
+    @overload
+    def run(
+        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any], *, on_device: bool
+    ) -> list[Any]: ...
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        *,
+        on_device: bool = False,
+    ) -> list[Any]:
+        """The named outputs, or all of them for None, from the inputs by name.
+
+        A model on a GPU takes tensors that are already there, through DLPack. With `on_device`,
+        its outputs stay there.
+        """
         wanted = None if output_names is None else self._find_outputs(output_names)
+        if self._on_gpu and isinstance(feeds, Mapping):
+            self._start()
+            memory = get_device(self._artifact.driver, self._threads).memory
+            feeds = {name: adopt(name, value, memory) for name, value in feeds.items()}
         arguments = self._feeds.arguments(feeds)
         session = self._start()
         try:
-            results = session(arguments)
+            call = session.call_on_gpu if on_device and self._on_gpu else session
+            results: list[Any] = call(arguments)
         except Error as failure:
             shapes = ", ".join(
                 f"{spec.name} {shape_text(argument.shape)}"

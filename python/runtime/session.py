@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ from kpad.runtime.arrays import (
     aligned_bytes,
     borrow,
     buffer_address,
-    bytes_of,
 )
+from kpad.runtime.device_arrays import DeviceArray
 from kpad.runtime.devices import INSTANCE, Device, get_device
 from kpad.runtime.native import explain, rt
 from kpad.runtime.team import JOIN, Team
@@ -85,6 +86,8 @@ class Session:
             compiled = rt.VmModule.copy_buffer(INSTANCE, module)
             join = compiled.lookup_function(JOIN) if device.threads > 1 else None
             self._device = device if join is None else get_device("local", 1)
+            if not device.is_host:
+                device.memory.attach()
             provider = parameter_index(weights).create_provider(scope=SCOPE)
             modules = [
                 rt.create_io_parameters_module(INSTANCE, provider),
@@ -105,7 +108,23 @@ class Session:
         """The results share memory with nothing else."""
         with self._lock, self._team:
             try:
-                return self._call_host(arrays) if self._device.is_host else self._call_gpu(arrays)
+                if self._device.is_host:
+                    return self._call_host(arrays)
+                return [np.asarray(result) for result in self._call_gpu(arrays)]
+            except _FAILURES as failure:
+                raise Error(explain(failure)) from None
+
+    def call_on_gpu(self, arrays: Sequence[Array | DeviceArray]) -> list[DeviceArray]:
+        """Leaves the results there. One that is a weight is copied."""
+        memory = self._device.memory
+        with self._lock:
+            try:
+                return [
+                    replace(result, buffer=memory.duplicate(result.buffer))
+                    if result.buffer.allowed_usage() & _IMMUTABLE
+                    else result
+                    for result in self._call_gpu(arrays)
+                ]
             except _FAILURES as failure:
                 raise Error(explain(failure)) from None
 
@@ -148,34 +167,18 @@ class Session:
         self._context.invoke(self._function, arguments, results)
         return [results.get_as_object(position, rt.HalBufferView) for position in range(count)]
 
-    def _call_gpu(self, arrays: Sequence[Array]) -> list[Array]:
-        views = self._invoke(_argument_list(arrays, [self._upload(array) for array in arrays]))
-        return [self._download(*pair) for pair in zip(views, self._result_types, strict=True)]
-
-    def _upload(self, array: Array) -> Any:
-        # GPUs copy whole words, and none has empty buffers.
-        data = np.pad(bytes_of(array), (0, -array.nbytes % 4 if array.size else 4))
-        return self._device.allocator.allocate_buffer_copy(
-            int(rt.MemoryType.DEVICE_LOCAL), _USAGE, self._device.hal, data
-        )
-
-    def _download(self, view: Any, dtype: np.dtype[Any]) -> Array:
-        if not view.byte_length:
-            return np.empty(view.shape, dtype)
-        # Vulkan cannot copy straight into memory that is not aligned to a page.
-        source = view.get_buffer()
-        staging = self._device.allocator.allocate_buffer(
-            int(rt.MemoryType.HOST_LOCAL) | int(rt.MemoryType.DEVICE_VISIBLE),
-            int(rt.BufferUsage.TRANSFER_TARGET) | int(rt.BufferUsage.MAPPING_SCOPED),
-            source.byte_length(),
-        )
-        done = self._device.hal.create_semaphore(0)
-        self._device.hal.queue_copy(source, staging, [], [(done, 1)])
-        done.wait(1)
-        return np.ndarray(view.shape, dtype, staging.map()).copy()
+    def _call_gpu(self, arrays: Sequence[Array | DeviceArray]) -> list[DeviceArray]:
+        memory = self._device.memory
+        memory.attach()
+        self._device.prepare((id(self), *[array.shape for array in arrays]))
+        buffers = [a.buffer if isinstance(a, DeviceArray) else memory.upload(a) for a in arrays]
+        memory.settle()
+        self._arguments = _argument_list(arrays, buffers)
+        views = zip(self._invoke(self._arguments), self._result_types, strict=True)
+        return [DeviceArray(tuple(v.shape), dtype, memory, v.get_buffer()) for v, dtype in views]
 
 
-def _argument_list(arrays: Sequence[Array], buffers: Sequence[Any]) -> Any:
+def _argument_list(arrays: Sequence[Array | DeviceArray], buffers: Sequence[Any]) -> Any:
     arguments = rt.VmVariantList(len(arrays))
     for array, buffer in zip(arrays, buffers, strict=True):
         arguments.push_ref(rt.HalBufferView(buffer, array.shape, _ELEMENT_TYPES[array.itemsize]))

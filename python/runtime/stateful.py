@@ -1,46 +1,81 @@
 """Calls a function whose last arguments are state that it updates in place."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from kpad.errors import Error
 from kpad.runtime.arrays import address_of
+from kpad.runtime.device_arrays import DeviceArray
 from kpad.runtime.native import explain, rt
 from kpad.runtime.session import _ELEMENT_TYPES, _FAILURES, Session
 from kpad.weights import Array
 
 
 class Bound:
-    """An aligned array that IREE has been shown once, so that passing it again costs nothing."""
+    """An aligned array that IREE has been shown once, so that passing it again costs nothing.
+
+    On a GPU, the buffer is a copy of the array.
+    """
 
     def __init__(self, array: Array, buffer: rt.HalBuffer) -> None:
-        self.array = array
-        self._buffer, self._element = buffer, _ELEMENT_TYPES[array.itemsize]
+        self.array, self.buffer = array, buffer
+        self._element = _ELEMENT_TYPES[array.itemsize]
         self.view = self.first(len(array))
 
     def first(self, rows: int) -> rt.HalBufferView:
-        return rt.HalBufferView(self._buffer, (rows, *self.array.shape[1:]), self._element)
+        return rt.HalBufferView(self.buffer, (rows, *self.array.shape[1:]), self._element)
 
 
 class StatefulSession(Session):
-    """For a CPU. Nothing is checked: the caller must pass what the signature says."""
+    """Nothing is checked: the caller must pass what the signature says."""
 
     def bind(self, array: Array) -> Bound:
+        if not self._device.is_host:
+            with _as_error():
+                self._device.memory.attach()
+                return Bound(array, self._device.memory.upload(array))
         start = address_of(array)
         return Bound(array, self._import(start, start + array.nbytes))
+
+    def written(self, bound: Bound, rows: int) -> rt.HalBufferView:
+        """The first rows of an array that the caller has changed."""
+        return bound.first(rows) if self._device.is_host else self.bind(bound.array[:rows]).view
+
+    def read(self, bound: Bound) -> Array:
+        """An array as the function has left it."""
+        if self._device.is_host:
+            return bound.array
+        return self._download(bound.view, bound.array.dtype)
 
     def step(self, views: Sequence[rt.HalBufferView], sizes: tuple[int, ...]) -> Array:
         """The first result; the others are the state. `sizes` decide the temporaries' sizes."""
         arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(len(views))
         for view in views:
             arguments.push_ref(view)
-        with self._lock, self._team:
+        with self._lock, self._team, _as_error():
+            if not self._device.is_host:
+                self._device.memory.attach()
+                self._device.memory.settle()
             self._device.prepare((id(self), *sizes))
-            try:
-                self._context.invoke(self._function, arguments, results)
-            except _FAILURES as failure:
-                raise Error(explain(failure)) from None
+            self._context.invoke(self._function, arguments, results)
             self._arguments = arguments
-        result = results.get_as_object(0, rt.HalBufferView)
-        return np.ndarray(result.shape, self._result_types[0], result.map())
+        result, dtype = results.get_as_object(0, rt.HalBufferView), self._result_types[0]
+        if self._device.is_host:
+            return np.ndarray(result.shape, dtype, result.map())
+        return self._download(result, dtype)
+
+    def _download(self, view: rt.HalBufferView, dtype: np.dtype[Any]) -> Array:
+        with _as_error():
+            held = DeviceArray(tuple(view.shape), dtype, self._device.memory, view.get_buffer())
+            return np.asarray(held)
+
+
+@contextmanager
+def _as_error() -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as failure:
+        raise Error(explain(failure)) from None

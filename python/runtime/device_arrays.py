@@ -1,0 +1,92 @@
+"""Tensors that stay on a GPU, and their exchange with other libraries through DLPack."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kpad.errors import Error
+from kpad.runtime.arrays import ALIGNMENT, dtype_named
+from kpad.runtime.gpu_memory import GpuMemory
+from kpad.runtime.native import rt
+from kpad.weights import Array
+
+_SIZED = {"int": "SINT", "uint": "UINT", "float": "FLOAT", "bfloat": "BFLOAT", "complex": "COMPLEX"}
+_IREE_TYPES = {"bool": int(rt.HalElementType.BOOL_8)} | {
+    f"{kind}{bits}": int(member)
+    for kind, prefix in _SIZED.items()
+    for bits in (8, 16, 32, 64, 128)
+    if (member := getattr(rt.HalElementType, f"{prefix}_{bits}", None)) is not None
+}
+_NUMPY_TYPES = {number: name for name, number in _IREE_TYPES.items()}
+_HOST_DEVICE_TYPES = (1, 3, 11)  # DLPack's: plain memory, and that pinned by CUDA or ROCm
+_DEFAULT_STREAMS = {2: 1, 10: 0}  # by device type
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """A model's input or output on its GPU. `np.asarray` copies it to the host."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    memory: GpuMemory = field(repr=False)
+    buffer: Any = field(repr=False)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("an array on a GPU has to be copied")
+        array = np.empty(self.shape, self.dtype)
+        if array.size:
+            self.memory.attach()
+            self.memory.download(self.buffer, array)
+        return array.astype(dtype or self.dtype, copy=False)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self.memory.dlpack_device is None:
+            raise BufferError("DLPack can share only the memory of cuda and rocm")
+        return self.memory.dlpack_device
+
+    def __dlpack__(self, *, stream: Any = None) -> Any:
+        """A call has ended when it returns, so no stream has to wait."""
+        device = self.__dlpack_device__()
+        if self.dtype.name not in _IREE_TYPES:
+            raise BufferError(f"DLPack cannot share {self.dtype}")
+        view = rt.HalBufferView(self.buffer, self.shape, _IREE_TYPES[self.dtype.name])
+        return self.memory.hal.create_dlpack_capsule(view, *device)
+
+
+def adopt(name: str, value: Any, memory: GpuMemory) -> Any:
+    """Another library's tensor on the GPU as a `DeviceArray`; anything else as it is."""
+    if isinstance(value, DeviceArray):
+        return value if value.memory is memory else np.asarray(value)
+    if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
+        return value
+    kind, number = map(int, value.__dlpack_device__())
+    if kind in _HOST_DEVICE_TYPES:
+        return value
+    if (kind, number) != memory.dlpack_device:
+        raise Error(f"input {name!r} is on another device than the model")
+    memory.attach()
+    try:
+        view = memory.hal.from_dlpack_capsule(value.__dlpack__(stream=_DEFAULT_STREAMS[kind]))
+    except (BufferError, RuntimeError, ValueError) as failure:
+        raise Error(
+            f"input {name!r} cannot be shared through DLPack, "
+            f"which here takes contiguous tensors: {failure}"
+        ) from None
+    shape, dtype = tuple(view.shape), dtype_named(_NUMPY_TYPES[int(view.element_type)])
+    if not view.byte_length:
+        return np.empty(shape, dtype)
+    buffer = view.get_buffer()
+    if memory.address(buffer) % ALIGNMENT:
+        buffer = memory.duplicate(buffer)
+    return DeviceArray(shape, dtype, memory, buffer)
