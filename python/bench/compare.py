@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from kpad.api import Progress, silent
-from kpad.bench.engines import ENGINES, LIBRARY_PEERS, PEERS, Feeds, is_installed
+from kpad.bench.cuda_engines import gpu_name
+from kpad.bench.engines import ALL_PEERS, ENGINES, LIBRARY_PEERS, Feeds, is_installed, package_of
 from kpad.bench.tables import markdown_table, milliseconds
 from kpad.bench.worker import Worker
 from kpad.errors import Error
@@ -60,6 +61,7 @@ class Comparison:
     results: dict[str, Result]  # kpad is first
     reference: str | None = None  # what the outputs were checked against
     precision: str = "f32"
+    gpu: str | None = None
 
     @property
     def kpad(self) -> Result:
@@ -68,7 +70,7 @@ class Comparison:
     @property
     def speedup(self) -> float:
         """The fastest peer's time over kpad's."""
-        peers = [result for result in self.results.values() if result.engine in PEERS]
+        peers = [result for result in self.results.values() if result.engine in ALL_PEERS]
         if all(peer.failure for peer in peers):
             raise Error("; ".join(["no peer ran", *(f"{p.engine}: {p.failure}" for p in peers)]))
         return min(peer.seconds for peer in peers if not peer.failure) / self.kpad.seconds
@@ -89,6 +91,7 @@ class Comparison:
 
         return {
             "cpu": cpu_name(),
+            "gpu": self.gpu,
             "threads": self.threads,
             "precision": self.precision,
             "shapes": self.shapes,
@@ -114,9 +117,10 @@ class Comparison:
             for row, result in zip(rows, timed, strict=True):
                 row.append(f"{(result.peak_bytes or 0) / 1e6:.0f}")
         shapes = "".join(f", {name!r} {shape_text(shape)}" for name, shape in self.shapes.items())
+        device = self.gpu or f"{cpu_name()}, {self.threads} thread{'s' * (self.threads > 1)}"
         return "\n".join(
             [
-                f"{cpu_name()}, {self.threads} thread{'s' * (self.threads > 1)}{shapes}",
+                device + shapes,
                 "",
                 markdown_table(header, rows),
                 "",
@@ -138,6 +142,7 @@ def compare(
     threads: int,
     peers: Sequence[str],
     variants: Mapping[str, Artifact] | None = None,
+    torch_program: Path | None = None,
     expected: tuple[str, list[Array]] | None = None,
     memory: bool = False,
     precision: str = "f32",
@@ -149,9 +154,11 @@ def compare(
     The outputs must match `expected`, a name and its arrays, or else the first peer that runs.
     """
     artifacts = {"kpad": artifact, **(variants or {})}
-    results = {name: Result(name) for name in [*artifacts, *(p for p in PEERS if p in peers)]}
+    results = {name: Result(name) for name in [*artifacts, *(p for p in ALL_PEERS if p in peers)]}
     shapes = {name: array.shape for name, array in feeds.items()}
     comparison = Comparison(threads, shapes, results, precision=precision)
+    if artifact.driver != "local":
+        comparison.gpu = gpu_name() if artifact.driver == "cuda" else artifact.target
     workers: dict[str, Worker] = {}
     outputs: dict[str, list[Array]] = {}
 
@@ -162,6 +169,10 @@ def compare(
             with _failure_noted(result):
                 if name in artifacts:
                     engine, path = "kpad", _saved(artifacts[name], scratch / f"{name}.kpad")
+                elif package_of(name) == "torch":
+                    if torch_program is None:
+                        raise Error("it cannot read ONNX; give it the model with --torch-program")
+                    engine, path = name, torch_program
                 else:
                     engine, path = name, _peer_file(name, artifact, source, feeds, scratch)
                 engine = f"{engine} {precision}" if f"{engine} {precision}" in ENGINES else engine
@@ -230,7 +241,9 @@ def _check(
     expected: tuple[str, list[Array]] | None,
     tolerance: float,
 ) -> None:
-    expected = expected or next(((name, outputs[name]) for name in PEERS if name in outputs), None)
+    expected = expected or next(
+        ((name, outputs[name]) for name in ALL_PEERS if name in outputs), None
+    )
     if expected is None:
         return
     comparison.reference, arrays = expected
@@ -251,7 +264,7 @@ def _failure_noted(result: Result) -> Iterator[None]:
     try:
         yield
     except Exception as failure:
-        if result.engine not in PEERS:
+        if result.engine not in ALL_PEERS:
             raise
         result.failure = " ".join(str(failure).split())[:300] or repr(failure)
 
@@ -267,15 +280,15 @@ def _peer_file(
     peer: str, artifact: Artifact, source: Path | None, feeds: Feeds, scratch: Path
 ) -> Path:
     if not is_installed(peer):
-        raise Error(f"it is not installed; `pip install {peer}` adds it")
+        raise Error(f"it is not installed; `pip install {package_of(peer)}` adds it")
     if source is None:
         raise Error("it cannot read a kpad artifact; give the model instead")
     if source.suffix.lower() == ".mlir":
-        if peer in LIBRARY_PEERS:
+        if package_of(peer) in LIBRARY_PEERS:
             raise Error("it cannot read MLIR")
     elif source.suffix.lower() != ".onnx":
         source = _as_binary(source, scratch / "model.onnx")
-    if peer in LIBRARY_PEERS:
+    if package_of(peer) in LIBRARY_PEERS:
         return source
     from kpad.bench.stock_iree import compile_stock
 

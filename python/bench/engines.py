@@ -5,9 +5,11 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from kpad.api import load
+from kpad.bench.cuda_engines import bound_to_graph, pytorch
+from kpad.errors import Error
 from kpad.runtime.arrays import dtype_named
 from kpad.runtime.artifact import Artifact
 from kpad.runtime.devices import get_device
@@ -17,21 +19,31 @@ from kpad.weights import Array
 Feeds: TypeAlias = dict[str, Array]
 Call: TypeAlias = Callable[[], list[Array]]
 
+_CUDA = "CUDAExecutionProvider"
+
 
 def _kpad(path: Path, feeds: Feeds, threads: int) -> Call:
     model = load(path, threads)
     return lambda: model.run(None, feeds)
 
 
-def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Call:
+def _onnxruntime(
+    path: Path, feeds: Feeds, threads: int, cuda: bool = False, graph: bool = False
+) -> Call:
     import onnxruntime
 
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if cuda:
+        if _CUDA not in onnxruntime.get_available_providers():
+            raise Error("this build has no CUDA; `pip install onnxruntime-gpu` gives one")
+        onnxruntime.preload_dlls()
+        providers = [(_CUDA, {"use_tf32": 0, "enable_cuda_graph": int(graph)})]
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, providers)
     sizes = {
         dim: size
         for spec in session.get_inputs()
@@ -42,8 +54,10 @@ def _onnxruntime(path: Path, feeds: Feeds, threads: int) -> Call:
         del session
         for dim, size in sizes.items():
             options.add_free_dimension_override_by_name(dim, size)
-        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, feeds)
+        session = onnxruntime.InferenceSession(path, options, providers)
+    if cuda and _CUDA not in session.get_providers():
+        raise Error("it could not start CUDA")
+    return bound_to_graph(session, feeds) if graph else lambda: session.run(None, feeds)
 
 
 def _openvino(path: Path, feeds: Feeds, threads: int, precision: str = "f32") -> Call:
@@ -75,7 +89,8 @@ def _stock_iree(path: Path, feeds: Feeds, threads: int) -> Call:
     artifact = Artifact(path)
     signature = artifact.signature
     types = [dtype_named(spec.dtype) for spec in signature.outputs]
-    session = Session(get_device("local", threads), artifact.module, signature.entry, {}, types)
+    device = get_device(artifact.driver, threads)
+    session = Session(device, artifact.module, signature.entry, {}, types)
     arguments = [feeds[spec.name] for spec in signature.inputs]
     return lambda: session(arguments)
 
@@ -88,9 +103,22 @@ ENGINES: dict[str, Callable[[Path, Feeds, int], Call]] = {
     "iree-data-tiling": _stock_iree,
 }
 LIBRARY_PEERS = ("onnxruntime", "openvino")
-PEERS = tuple(name for name in ENGINES if name != "kpad")
-ENGINES |= {f"openvino {p}": partial(_openvino, precision=p) for p in ("bf16", "f16")}
+PEERS = tuple(name for name in ENGINES if name != "kpad")  # on a CPU
+_ON_CUDA: dict[str, Callable[[Path, Feeds, int], Call]] = {
+    "onnxruntime-cuda": partial(_onnxruntime, cuda=True),
+    "onnxruntime-cuda-graph": partial(_onnxruntime, cuda=True, graph=True),
+    "pytorch-cuda-graph": partial(pytorch, compiled=False),
+    "pytorch-compile": partial(pytorch, compiled=True),
+    "iree-cuda": _stock_iree,
+}
+CUDA_PEERS = tuple(_ON_CUDA)
+ALL_PEERS = (*PEERS, *CUDA_PEERS)
+ENGINES |= _ON_CUDA | {f"openvino {p}": partial(_openvino, precision=p) for p in ("bf16", "f16")}
+
+
+def package_of(peer: str) -> str:
+    return peer.partition("-")[0].removeprefix("py")
 
 
 def is_installed(peer: str) -> bool:
-    return peer not in LIBRARY_PEERS or importlib.util.find_spec(peer) is not None
+    return importlib.util.find_spec(package_of(peer)) is not None

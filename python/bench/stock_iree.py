@@ -11,6 +11,7 @@ from iree.compiler.extras import onnx_importer
 from kpad.ir.tools import run_iree_compile
 from kpad.program import Program, Signature
 from kpad.runtime.artifact import write_artifact
+from kpad.targets import find_target
 from kpad.weights import Array, Weights
 
 HOST_FLAGS = [
@@ -19,7 +20,11 @@ HOST_FLAGS = [
     "--iree-llvmcpu-target-cpu=host",
 ]
 _COMMON = [*HOST_FLAGS, "--iree-opt-level=O3", "--iree-llvmcpu-stack-allocation-limit=262144"]
-_FLAGS = {"iree": _COMMON, "iree-data-tiling": [*_COMMON, "--iree-opt-data-tiling"]}
+_FLAGS = {
+    "iree": _COMMON,
+    "iree-data-tiling": [*_COMMON, "--iree-opt-data-tiling"],
+    "iree-cuda": [*find_target("cuda").flags, "--iree-opt-level=O3"],
+}
 _OLDEST_OPSET = 17  # IREE fails to legalize many older ops
 
 
@@ -34,7 +39,7 @@ def compile_stock(
     program = Program(
         signature=Signature(entry, inputs, signature.outputs),
         target="cpu",
-        driver="local",
+        driver="cuda" if peer == "iree-cuda" else "local",
         architecture="",
         cpu_features=(),
         module=run_iree_compile(mlir, _FLAGS[peer]),

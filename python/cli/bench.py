@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from kpad.bench.compare import compare
-from kpad.bench.engines import LIBRARY_PEERS, PEERS, is_installed
+from kpad.bench.engines import ALL_PEERS, CUDA_PEERS, LIBRARY_PEERS, PEERS, is_installed, package_of
 from kpad.bench.inputs import seeded_inputs
 from kpad.cli.common import by_name, check_output, open_model, progress_on_stderr
 from kpad.errors import Error
@@ -19,23 +19,29 @@ def main(arguments: Namespace) -> None:
     check_output(arguments.json, arguments.model)
     threads = thread_count(arguments.threads)
     source = None if is_artifact(arguments.model) else arguments.model
-    if source is None or arguments.profile:
-        usual = []
-    else:
-        usual = [p for p in PEERS if p not in LIBRARY_PEERS or source.suffix.lower() != ".mlir"]
-    peers = choose_peers(arguments.peers, usual)
+    peers = choose_peers(arguments.peers, [])
 
     with progress_on_stderr() as progress:
         artifact = open_model(arguments, progress)
         feeds = seeded_inputs(artifact, by_name("--shape", arguments.shape))
         # A fault shows here under the model's own name, and before any peer is prepared.
         start_model(artifact, threads, str(arguments.model)).run(None, feeds)
+        on_cpu, variants = artifact.driver == "local", {}
+        if arguments.profile and not on_cpu:
+            raise Error(f"--profile is for CPUs, and the target is {artifact.target}")
+        if source is not None and not arguments.profile:
+            peers = choose_peers(arguments.peers, _usual_peers(arguments, artifact.driver))
+        if source is not None and not on_cpu and arguments.padding != "never":
+            unpadded = Namespace(**{**vars(arguments), "padding": "never"})
+            variants["kpad, no padding"] = open_model(unpadded, progress)
         comparison = compare(
             artifact,
             source,
             feeds,
             threads=threads,
             peers=peers,
+            variants=variants,
+            torch_program=arguments.torch_program,
             memory=arguments.memory,
             precision=arguments.precision,
             rounds=arguments.rounds,
@@ -55,11 +61,19 @@ def main(arguments: Namespace) -> None:
             file.write(json.dumps(data, indent=2).encode() + b"\n")
 
 
+def _usual_peers(arguments: Namespace, driver: str) -> list[str]:
+    """Where no peer runs on the GPU, ONNX Runtime on the CPU still checks the outputs."""
+    peers = {"local": PEERS, "cuda": CUDA_PEERS}.get(driver, ("onnxruntime",))
+    unable = [*LIBRARY_PEERS] if arguments.model.suffix.lower() == ".mlir" else []
+    unable += ["torch"] * (arguments.torch_program is None)
+    return [peer for peer in peers if package_of(peer) not in unable]
+
+
 def choose_peers(option: str | None, usual: Sequence[str]) -> list[str]:
     if option is None:
         return [peer for peer in usual if is_installed(peer)]
     peers = [] if option == "none" else option.replace(",", " ").split()
     for peer in peers:
-        if peer not in PEERS:
-            raise Error(f"--peers names {peer!r}; it takes {', '.join(PEERS)}, or none")
+        if peer not in ALL_PEERS:
+            raise Error(f"--peers names {peer!r}; it takes {', '.join(ALL_PEERS)}, or none")
     return peers
