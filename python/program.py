@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from kpad.errors import Error
 from kpad.symbolic import Dim
+from kpad.targets import Target, find_target
 from kpad.weights import Weights
 
 Precision = Literal["f32", "bf16", "f16", "int8", "int4"]
@@ -41,8 +43,8 @@ class Dispatch:
 class Program:
     signature: Signature
     target: str  # a name that `kpad.targets.find_target` takes
-    driver: str  # "local", "cuda", "hip" or "vulkan"
-    architecture: str  # "x86_64" or "aarch64"; "" for a GPU
+    driver: str  # "local", "cuda", "hip", "vulkan" or "metal"
+    architecture: str  # "x86_64", "aarch64" or "riscv64"; "" for a GPU
     cpu_features: tuple[str, ...]  # LLVM's names, such as "avx2"
     module: bytes  # IREE's bytecode
     resolved_ir: str  # from before kernel generation, for a later kpad to compile again
@@ -50,6 +52,16 @@ class Program:
     dispatches: tuple[Dispatch, ...]  # in program order
     tables: tuple[str, ...] = ()  # weights of which a call reads only a few rows
     vector_bits: int = 0  # the only vector length at which it may run; 0 for any
+    description: Target | None = None  # format 1 has none
+
+    def described(self) -> Target:
+        """Today's description of its target; or the stored one, if a plug-in is missing."""
+        try:
+            return find_target(self.target)
+        except Error:
+            if self.description is None:
+                raise
+            return self.description
 
 
 def input_dim_name(position: int, axis: int) -> str:

@@ -21,7 +21,7 @@ def main() -> None:
     graph.op("Relu", graph.op("Add", product, graph.constant(bias)), name="y")
     model = graph.model({"x": ["rows", 6]}, {"y": ["rows", 20]})
     path = Path(__file__).parents[1] / "test" / "runtime" / f"format{FORMAT}.kpad"
-    compile_artifact(model, target="x86_64+avx2").save(path)
+    compile_artifact(model, target=["x86_64+avx2", "x86_64+avx512"]).save(path)
     print(f"wrote {path}")
 
 

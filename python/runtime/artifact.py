@@ -1,16 +1,19 @@
 """The .kpad file: header, weights, IREE's module, resolved IR, manifest. See docs/artifact.md."""
 
 import contextlib
+import copy
 import dataclasses
+import hashlib
 import json
 import mmap
 import os
 import struct
 import zlib
+from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,11 +21,13 @@ from kpad import symbolic
 from kpad.errors import Error
 from kpad.program import Dispatch, Program, Signature, TensorSpec
 from kpad.runtime.arrays import ALIGNMENT, bytes_of, dtype_named
+from kpad.runtime.compatibility import choose
 from kpad.runtime.files import atomic_write
 from kpad.runtime.native import IREE_VERSION
+from kpad.targets.description import target_from_json
 from kpad.weights import Array, Weights
 
-FORMAT = 1
+FORMAT = 2
 MAGIC = b"\x89KPAD\r\n\x1a"
 # Magic, format, the manifest's CRC-32, its offset and its size.
 _HEADER = struct.Struct("<8sIIQQ")
@@ -30,34 +35,43 @@ _HUGE_PAGE = 2 << 20
 _TABLE_PIECE = 32 << 10
 
 
-def write_artifact(program: Program, path: Path, iree_version: str = IREE_VERSION) -> None:
+def write_artifact(
+    programs: Program | Sequence[Program], path: Path, iree_version: str = IREE_VERSION
+) -> None:
+    """Several programs are variants of one model, in the order in which to try them."""
+    programs = [programs] if isinstance(programs, Program) else programs
     with atomic_write(path) as file:
-        sections = _SectionWriter(file)
+        sections = _SectionWriter(file, shares_weights=len(programs) > 1)
         sections.add(bytes(_HEADER.size))
-        manifest = {
-            "iree_version": iree_version,
-            "target": program.target,
-            "driver": program.driver,
-            "architecture": program.architecture,
-            "cpu_features": program.cpu_features,
-            "vector_bits": program.vector_bits,
-            "signature": dataclasses.asdict(program.signature),
-            "dispatches": [
-                {**vars(dispatch), "flops": symbolic.to_json(dispatch.flops)}
-                for dispatch in program.dispatches
-            ],
-            "weights": {
-                key: sections.add_weight(program.weights[key], key in program.tables)
-                for key in program.weights
-            },
-            "tables": program.tables,
-            "module": sections.add_checked(program.module),
-            "resolved_ir": sections.add_checked(zlib.compress(program.resolved_ir.encode(), 1)),
-        }
+        variants = [_write_variant(program, sections) for program in programs]
+        manifest = {"iree_version": iree_version, "variants": variants}
         place = sections.add_checked(json.dumps(manifest).encode())
         sections.flush()
         file.seek(0)
         file.write(_HEADER.pack(MAGIC, FORMAT, place["crc32"], place["offset"], place["size"]))
+
+
+def _write_variant(program: Program, sections: "_SectionWriter") -> dict[str, Any]:
+    return {
+        "target": program.target,
+        "driver": program.driver,
+        "architecture": program.architecture,
+        "cpu_features": program.cpu_features,
+        "vector_bits": program.vector_bits,
+        "description": program.description and dataclasses.asdict(program.description),
+        "signature": dataclasses.asdict(program.signature),
+        "dispatches": [
+            {**vars(dispatch), "flops": symbolic.to_json(dispatch.flops)}
+            for dispatch in program.dispatches
+        ],
+        "weights": {
+            key: sections.add_weight(program.weights[key], key in program.tables)
+            for key in program.weights
+        },
+        "tables": program.tables,
+        "module": sections.add_checked(program.module),
+        "resolved_ir": sections.add_checked(zlib.compress(program.resolved_ir.encode(), 1)),
+    }
 
 
 def is_artifact(path: Path) -> bool:
@@ -70,31 +84,64 @@ def is_artifact(path: Path) -> bool:
     return path.suffix.lower() == ".kpad"
 
 
+class _Needs(NamedTuple):
+    target: str
+    driver: str
+    architecture: str
+    cpu_features: tuple[str, ...]
+    vector_bits: int
+
+    @staticmethod
+    def of(variant: dict[str, Any]) -> "_Needs":
+        names = (variant[key] for key in ("target", "driver", "architecture"))
+        return _Needs._make([*names, tuple(variant["cpu_features"]), variant.get("vector_bits", 0)])
+
+
 class Artifact:
-    """A mapped, checked artifact. It stays usable if the file is replaced or deleted."""
+    """A mapped, checked artifact. It stays usable if the file is replaced or deleted.
+
+    It stands for the best of its variants that this machine can run.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._data = np.frombuffer(mapping := _map(path), np.uint8)
         self.size = self._data.size
-        self._manifest = manifest = self._read_manifest()
-        try:
+        manifest = self._read_manifest()
+        with self._reading():
             self.iree_version: str = manifest["iree_version"]
-            self.target: str = manifest["target"]
-            self.driver: str = manifest["driver"]
-            self.architecture: str = manifest["architecture"]
-            self.cpu_features: tuple[str, ...] = tuple(manifest["cpu_features"])
-            self.vector_bits: int = manifest.get("vector_bits", 0)
-            self.signature = _read_signature(manifest["signature"])
-            self.weight_bytes: dict[str, Array] = {
-                key: self._section(place) for key, place in manifest["weights"].items()
-            }
-            self._tables = [manifest["weights"][key] for key in manifest.get("tables", ())]
+            variants = manifest.get("variants", [manifest])  # format 1 is one variant
+            self._variants = {variant["target"]: variant for variant in variants}
+            self.targets: tuple[str, ...] = tuple(self._variants)
+            tables = (v["weights"][key] for v in variants for key in v.get("tables", ()))
+            self._tables = list({place["offset"]: place for place in tables}.values())
             for place in self._tables:
                 _map_by_small_pages(mapping, place)
-            self.module = self._checked("module", manifest["module"])
-            self._compressed_ir = self._checked("IR", manifest["resolved_ir"])
-        except (KeyError, TypeError, ValueError, AttributeError) as failure:
+            self._select(choose([_Needs.of(variant) for variant in variants]).target)
+
+    def variant(self, target: str) -> "Artifact":
+        """The same file, standing for another of its `targets`."""
+        other = copy.copy(self)
+        with self._reading():
+            other._select(target)
+        return other
+
+    def _select(self, target: str) -> None:
+        self._manifest = manifest = self._variants[target]
+        needs = _Needs.of(manifest)
+        self.target, self.driver, self.architecture, self.cpu_features, self.vector_bits = needs
+        self.signature = _read_signature(manifest["signature"])
+        self.weight_bytes: dict[str, Array] = {
+            key: self._section(place) for key, place in manifest["weights"].items()
+        }
+        self.module = self._checked("module", manifest["module"])
+        self._compressed_ir = self._checked("IR", manifest["resolved_ir"])
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as failure:
             raise self._damaged(f"its manifest is malformed ({failure!r})") from None
 
     @property
@@ -119,7 +166,7 @@ class Artifact:
         return weight.reshape(place["shape"])
 
     def program(self) -> Program:
-        weights = Weights()
+        weights, described = Weights(), self._manifest.get("description")
         for key in self.weight_bytes:
             weights.add(partial(self.weight, key), key)
         return Program(
@@ -132,7 +179,9 @@ class Artifact:
             resolved_ir=zlib.decompress(self._compressed_ir.data).decode(),
             weights=weights,
             dispatches=self.dispatches,
+            tables=tuple(self._manifest.get("tables", ())),
             vector_bits=self.vector_bits,
+            description=described and target_from_json(described),
         )
 
     def save(self, path: Path) -> None:
@@ -153,7 +202,7 @@ class Artifact:
         _, version, crc32, offset, size = _HEADER.unpack_from(self._data.data)
         if version > FORMAT:
             raise Error(
-                f"{self.path}: the artifact has format {version}, and this kpad reads format "
+                f"{self.path}: the artifact has format {version}, and this kpad reads up to "
                 f"{FORMAT}; upgrade kpad, or compile the model again"
             )
         if version < 1:
@@ -192,7 +241,9 @@ class _SectionWriter:
     the file was written or read in such pieces. For the same reason, tables go in small ones.
     """
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, shares_weights: bool = False) -> None:
+        self._shares_weights = shares_weights
+        self._weights: dict[bytes, dict[str, Any]] = {}
         self._file = file
         self._pending = bytearray()
         self._size = 0
@@ -207,11 +258,11 @@ class _SectionWriter:
         return {**self.add(data), "crc32": zlib.crc32(data)}
 
     def add_weight(self, weight: Array, is_table: bool) -> dict[str, Any]:
-        return {
-            **self.add(bytes_of(weight).data, is_table),
-            "dtype": weight.dtype.name,
-            "shape": weight.shape,
-        }
+        data = bytes_of(weight).data
+        digest = hashlib.sha256(data).digest() if self._shares_weights else b""
+        if not digest or digest not in self._weights:
+            self._weights[digest] = self.add(data, is_table)
+        return {**self._weights[digest], "dtype": weight.dtype.name, "shape": weight.shape}
 
     def flush(self) -> None:
         self._file.write(self._pending)

@@ -35,7 +35,9 @@ def stamp(path: Path) -> list[str | int]:
 
 
 def cached(
-    identity: object, build: Callable[[], Program], data_files: Callable[[], Sequence[Path]] = tuple
+    identity: object,
+    build: Callable[[], Program | Sequence[Program]],
+    data_files: Callable[[], Sequence[Path]] = tuple,
 ) -> Artifact:
     """The artifact for `identity`, which is JSON. It is built again if a data file has changed."""
     key = hashlib.sha256(json.dumps([identity, _code_fingerprint()]).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """What the compiler needs to know about a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,17 @@ class Target:
     @property
     def fingerprint(self) -> str:
         return repr(self)
+
+
+def target_from_json(data: dict[str, Any]) -> Target:
+    """The reverse of `asdict`. It drops the fields that a later kpad has added."""
+
+    def build(kind: Any, values: dict[str, Any] | None) -> Any:
+        if values is None:
+            return None
+        known = (field.name for field in fields(kind) if field.name in values)
+        return kind(**{k: tuple(v) if isinstance(v := values[k], list) else v for k in known})
+
+    units = {"vectors": build(VectorUnit, data["vectors"]), "gpu": build(GpuUnit, data["gpu"])}
+    target: Target = build(Target, {**data, **units})
+    return target

@@ -29,10 +29,19 @@ def host_architecture() -> str:
 @cache
 def host_cpu_features() -> frozenset[str]:
     """LLVM's names, as IREE's runtime detects them."""
+    return frozenset(name for name, is_present in _detect_features().items() if is_present)
+
+
+def detectable_cpu_features() -> frozenset[str]:
+    return frozenset(_detect_features())
+
+
+@cache
+def _detect_features() -> dict[str, bool]:
     tool = files("iree._runtime_libs") / "iree-cpuinfo"
     report = subprocess.run([str(tool)], capture_output=True, text=True, check=True).stdout
     rows = (line.split() for line in report.splitlines())
-    return frozenset(row[0] for row in rows if row[1:] == ["1"])
+    return {row[0]: row[1] == "1" for row in rows if len(row) == 2}
 
 
 def host_vector_bits() -> int:

@@ -1,4 +1,4 @@
-"""format1.kpad, from tools/make_format_fixture.py, must load in every later kpad."""
+"""Each formatN.kpad, from tools/make_format_fixture.py, must load in every later kpad."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,10 +8,11 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kpad
-from kpad.runtime.artifact import Artifact, write_artifact
+from kpad.api import load_artifact
+from kpad.runtime.artifact import FORMAT, Artifact, write_artifact
 from kpad.targets import host_cpu_features
 
-FIXTURE = Path(__file__).with_name("format1.kpad")
+FIXTURES = [Path(__file__).with_name(f"format{n}.kpad") for n in range(1, FORMAT + 1)]
 WEIGHT = (np.arange(120, dtype=np.float32) % 7 - 3).reshape(6, 20)
 BIAS = np.arange(20, dtype=np.float32) - 10
 
@@ -27,11 +28,18 @@ def check(path):
         assert_array_equal(model.run(None, {"x": x})[0], np.maximum(x @ WEIGHT + BIAS, 0))
 
 
-def test_the_fixture_runs():
-    check(FIXTURE)
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_the_fixture_runs(fixture):
+    check(fixture)
 
 
-def test_the_fixture_is_compiled_again_for_another_iree(tmp_path):
-    program = replace(Artifact(FIXTURE).program(), module=b"bytecode that no runtime reads now")
-    write_artifact(program, tmp_path / "old.kpad", iree_version="3.1.0")
+@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def test_the_fixture_is_compiled_again_for_another_iree(fixture, tmp_path):
+    artifact = Artifact(fixture)
+    programs = [
+        replace(artifact.variant(name).program(), module=b"bytecode that no runtime reads now")
+        for name in artifact.targets
+    ]
+    write_artifact(programs, tmp_path / "old.kpad", iree_version="3.1.0")
     check(tmp_path / "old.kpad")
+    assert load_artifact(tmp_path / "old.kpad").targets == artifact.targets
