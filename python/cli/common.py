@@ -18,11 +18,11 @@ from kpad.targets import find_target
 T = TypeVar("T")
 
 _COMPILER_OPTIONS = {
-    "target": "cpu",
-    "vscale": None,
     "padding": "auto",
     "precision": "f32",
     "calibrate": [],
+    "tuning-log": None,
+    "tuning-cpu": None,
 }
 
 
@@ -48,9 +48,17 @@ def progress_on_stderr() -> Iterator[Progress]:
 
 
 def chosen_target(arguments: Namespace) -> str:
-    if arguments.vscale is None:
-        return str(arguments.target)
-    return find_target(arguments.target, arguments.vscale).name
+    """For a command that takes one. Only `compile` has a list of them."""
+    name = arguments.target if isinstance(arguments.target, str) else [*arguments.target, "cpu"][0]
+    return name if arguments.vscale is None else find_target(name, arguments.vscale).name
+
+
+def chosen_variant(arguments: Namespace) -> str | None:
+    """Of an artifact, whose target kpad need not know. None leaves the choice to the machine."""
+    names = [arguments.target] if isinstance(arguments.target, str) else arguments.target
+    if arguments.vscale is not None:
+        return chosen_target(arguments)
+    return None if names in ([], ["cpu"]) else names[0]
 
 
 def compile_model(
@@ -67,7 +75,10 @@ def compile_model(
             print(f"{printable(name)}: at int8, off by up to {error:.1e} of its largest value")
     return compile_artifact(
         source,
-        target=chosen_target(arguments),
+        target=arguments.target or "cpu",
+        vscale=arguments.vscale,
+        tuning_log=arguments.tuning_log,
+        tuning_cpu=arguments.tuning_cpu,
         shapes=shapes,
         padding=arguments.padding,
         precision=precision,
@@ -77,13 +88,15 @@ def compile_model(
 
 def open_model(arguments: Namespace, progress: Progress) -> Artifact:
     """An artifact as it is, or a model compiled with its dims dynamic."""
+    return (open_artifact if is_artifact(arguments.model) else compile_model)(arguments, progress)
+
+
+def open_artifact(arguments: Namespace, progress: Progress) -> Artifact:
     path = arguments.model
-    if not is_artifact(path):
-        return compile_model(arguments, progress)
     for option, default in _COMPILER_OPTIONS.items():
-        if getattr(arguments, option) != default:
+        if getattr(arguments, option.replace("-", "_")) != default:
             raise Error(f"{path}: it is compiled already, so --{option} cannot change it")
-    return load_artifact(path, progress)
+    return load_artifact(path, progress, chosen_variant(arguments))
 
 
 def by_name(option: str, pairs: Iterable[tuple[str, T]]) -> dict[str, T]:

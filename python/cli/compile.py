@@ -3,14 +3,57 @@
 from argparse import Namespace
 from pathlib import Path
 
-from kpad.cli.common import by_name, check_output, compile_model, progress_on_stderr
+from kpad.api import Progress
+from kpad.cli.common import (
+    by_name,
+    check_output,
+    chosen_target,
+    compile_model,
+    open_artifact,
+    progress_on_stderr,
+)
+from kpad.errors import Error
+from kpad.runtime.artifact import Artifact, is_artifact
+from kpad.targets import find_target
 
 
 def main(arguments: Namespace) -> None:
+    if arguments.name is not None and arguments.emit not in ("so", "c"):
+        raise Error("--name is for --emit so and --emit c")
+    with progress_on_stderr() as progress:
+        lines = (_write_artifact if arguments.emit == "kpad" else _emit)(arguments, progress)
+    print(*lines, sep="\n")
+
+
+def _compiled(arguments: Namespace, progress: Progress) -> Artifact:
+    return compile_model(arguments, progress, by_name("--shape", arguments.shape))
+
+
+def _write_artifact(arguments: Namespace, progress: Progress) -> list[str]:
     output = arguments.output or Path(f"{arguments.model.stem}.kpad")
     check_output(output, arguments.model)
-    with progress_on_stderr() as progress:
-        shapes = by_name("--shape", arguments.shape)
-        artifact = compile_model(arguments, progress, shapes)
-        artifact.save(output)
-    print(f"wrote {output} ({artifact.size / 1e6:.2f} MB) for {artifact.target}")
+    artifact = _compiled(arguments, progress)
+    artifact.save(output)
+    return [f"wrote {output} ({artifact.size / 1e6:.2f} MB) for {', '.join(artifact.targets)}"]
+
+
+def _emit(arguments: Namespace, progress: Progress) -> list[str]:
+    from kpad.emit.files import check_request, usual_suffix, write_files
+
+    kind, model, artifact = arguments.emit, arguments.model, None
+    if len(set(arguments.target)) > 1:
+        raise Error(f"--emit {kind} takes one --target; only a .kpad artifact holds several")
+    if is_artifact(model):
+        if arguments.shape:
+            raise Error(f"{model}: it is compiled already, so --shape cannot change it")
+        artifact = open_artifact(arguments, progress)
+    target = artifact.program().described() if artifact else find_target(chosen_target(arguments))
+    output = arguments.output or Path(f"{model.stem}{usual_suffix(kind, target)}")
+    check_output(output, model)
+    check_request(kind, target, output, arguments.name)
+    artifact = artifact or _compiled(arguments, progress)
+    progress(f"writing {output}")
+    try:
+        return write_files(artifact, kind, output, arguments.name)
+    except Error as failure:
+        raise Error(f"{model}: {failure}") from None

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from rich.console import Console
 
-from kpad.api import compile_artifact
-from kpad.cli.common import by_name, check_output, chosen_target, progress_on_stderr
+from kpad.api import compile_artifact, variant_for
+from kpad.cli.common import by_name, check_output, chosen_target, chosen_variant, progress_on_stderr
 from kpad.errors import Error
 from kpad.explain import explain
 from kpad.runtime.artifact import Artifact, is_artifact
@@ -18,12 +18,16 @@ def main(arguments: Namespace) -> None:
         check_output(output, path)
     with progress_on_stderr() as progress:
         if not is_artifact(path):
-            options = {"target": chosen_target(arguments), "padding": arguments.padding}
-            artifact = compile_artifact(path, shapes=shapes, progress=progress, **options)
-        elif (chosen_target(arguments), arguments.padding) != ("cpu", "auto"):
-            raise Error(f"{path}: it is compiled already, so --target and --padding cannot apply")
+            target, padding = chosen_target(arguments), arguments.padding
+            artifact = compile_artifact(
+                path, target=target, shapes=shapes, padding=padding, progress=progress
+            )
+        elif arguments.padding != "auto":
+            raise Error(f"{path}: it is compiled already, so --padding cannot change it")
         else:
             artifact = Artifact(path)
+            if variant := chosen_variant(arguments):
+                artifact = variant_for(artifact, variant, path)
         progress("reading the memory plan")
         explanation = explain(artifact, str(path), shapes)
     for output, render in [

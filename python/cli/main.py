@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kpad.cli import generate
+from kpad.cli import generate, tune
 from kpad.cli.ending import exit_status
 from kpad.plugins import load_plugin
 
@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
         return subparser
 
     source = "an ONNX model, a .tflite file, a SavedModel folder or a .mlir file"
-    compile_ = command("compile", "compile a model into a .kpad artifact", source)
+    compile_ = command(
+        "compile", "compile a model into a .kpad artifact, or for use without Python", source
+    )
     run = command("run", "run a model once", f"a .kpad artifact, {source}")
     bench = command("bench", "check and time a model against other engines", source)
     optimize = command("optimize", "write the fused graph as ONNX", "an ONNX model")
@@ -60,17 +62,36 @@ def _parser() -> argparse.ArgumentParser:
     )
     generate_ = command("generate", "generate text with a LLaMA-family checkpoint")
     generate.add_arguments(generate_)
+    tune_ = command("tune", "search for faster schedules of a model's kernels", source)
+    tune.add_arguments(tune_)
+    targets = command("targets", "list the targets, and say which can run here")
 
     compile_.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: MODEL's name with .kpad, here"
+        "-o", "--output", type=Path, metavar="FILE", help="default: MODEL's name, here"
     )
-    for subparser in (compile_, explain, run, bench, generate_):
+    compile_.add_argument(
+        "--emit",
+        choices=["kpad", "so", "c", "vmfb", "asm"],
+        default="kpad",
+        help="kpad: an artifact (the default); so: a shared library, or for another CPU an object, "
+        "with a C header; c: the same as C source and an object; vmfb: a module for IREE's tools; "
+        "asm: the kernels' code",
+    )
+    compile_.add_argument("--name", help="starts the names in the C header; default: FILE's name")
+    compile_.add_argument(
+        "--target",
+        action="append",
+        default=[],
+        help="cpu (this machine; the default), or one that `kpad targets` lists; "
+        "repeat it for an artifact that picks the best when it is loaded",
+    )
+    for subparser in (explain, run, bench, generate_, tune_):
         subparser.add_argument(
             "--target",
             default="cpu",
             help="cpu (this machine; the default), or one that `kpad targets` lists",
         )
-    for subparser in (compile_, explain, run, bench):
+    for subparser in (compile_, explain, run, bench, tune_):
         subparser.add_argument(
             "--vscale",
             type=positive_int,
@@ -93,6 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     for subparser, purpose in [
         (compile_, "fix an input's shape; other dims stay dynamic"),
         (explain, "fix an input's shape; other dims stay dynamic"),
+        (tune_, "fix an input's shape, as for compile; other dims stay dynamic"),
         (run, "the shape of a seeded input"),
         (bench, "the shape of a seeded input; kpad's dims stay dynamic"),
     ]:
@@ -111,15 +133,28 @@ def _parser() -> argparse.ArgumentParser:
             default="auto",
             help="when to pad matmul operands (default: auto, where it pays)",
         )
+    for subparser in (compile_, explain, run, bench, generate_, tune_, targets):
         subparser.add_argument(
             "--plugin",
             type=Path,
             action="append",
             default=[],
             metavar="FILE.py",
-            help="run a Python file that registers custom operators",
+            help="run a Python file that registers custom operators or targets",
         )
     for subparser in (compile_, run, bench):
+        subparser.add_argument(
+            "--tuning-log",
+            type=Path,
+            metavar="FILE",
+            help="use the schedules that `kpad tune` chose",
+        )
+        subparser.add_argument(
+            "--tuning-cpu",
+            metavar="NAME",
+            help="whose schedules, if the log's are for other machines",
+        )
+    for subparser in (compile_, run, bench, tune_):
         subparser.add_argument(
             "--precision",
             choices=["f32", "bf16", "f16", "int8", "int4"],
@@ -135,7 +170,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE.npz",
             help="with int8: sample inputs by name, from which the activations' scales are fixed",
         )
-    for subparser in (run, bench, demo):
+    for subparser in (run, bench, demo, tune_):
         subparser.add_argument(
             "--threads", type=positive_int, metavar="N", help="default: every usable core"
         )
@@ -146,10 +181,17 @@ def _parser() -> argparse.ArgumentParser:
         subparser.add_argument(
             "--peers",
             metavar="A,B",
-            help=f"onnxruntime, openvino, iree, iree-data-tiling, or none (default: {default})",
+            help=f"onnxruntime, openvino, iree, iree-data-tiling, or none (default: {default}); "
+            "a GPU has peers of its own",
         )
 
     bench.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
+    bench.add_argument(
+        "--torch-program",
+        type=Path,
+        metavar="FILE.pt2",
+        help="the same model from torch.export, for PyTorch as a peer on cuda",
+    )
     bench.add_argument("--rounds", type=positive_int, default=9, metavar="N", help="default: 9")
     bench.add_argument("--memory", action="store_true", help="report peak resident memory")
     bench.add_argument("--profile", action="store_true", help="report the time of each kernel")

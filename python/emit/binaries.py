@@ -7,22 +7,25 @@ from pathlib import Path
 
 from iree.compiler import ir
 
+from kpad.ir.ops import find_ops
 from kpad.passes.base import Compilation
 from kpad.pipelines.bytecode import compile_to_bytecode, compile_with_iree
 from kpad.pipelines.compiler import generate_kernels, stored_module
 from kpad.program import Program
-from kpad.targets import Target, find_target
+from kpad.targets import Target
 
 _PHASE = "executable-targets"
 
 
 @contextmanager
-def translated(program: Program) -> Iterator[ir.Operation]:
+def translated(program: Program, checks_length: bool = True) -> Iterator[ir.Operation]:
     """The module once its kernels are translated. The rest of it is still IREE's stream IR."""
     with stored_module(program) as module:
         generate_kernels(module, Compilation(program.weights))
+        if not checks_length:
+            _remove_length_check(module)
         flags = (f"--compile-to={_PHASE}", "--emit-mlir-bytecode")
-        bytecode = compile_to_bytecode(module, find_target(program.target), *flags)
+        bytecode = compile_to_bytecode(module, program.described(), *flags)
         yield ir.Module.parse(bytecode).operation
 
 
@@ -40,3 +43,11 @@ def back_end_files(module: ir.Operation, target: Target) -> Iterator[Path]:
             f"--iree-hal-dump-executable-binaries-to={folder}",
         )
         yield Path(folder)
+
+
+def _remove_length_check(module: ir.Operation) -> None:
+    """What kernels/vector_length.mlir added."""
+    for initializer in find_ops(module, "util.initializer"):
+        calls = find_ops(initializer, "flow.dispatch")
+        if any("@kpad_vscale" in str(call.attributes["entry_points"]) for call in calls):
+            initializer.erase()

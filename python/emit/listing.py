@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kpad.emit.binaries import back_end_files, translated
 from kpad.runtime.artifact import Artifact
-from kpad.targets import Target, find_target
+from kpad.targets import Target
 
 # By driver: the file of IREE's that holds the text, and the suffix for kpad's.
 _GPU_FILES = {
@@ -30,7 +30,7 @@ def listing_suffix(driver: str) -> str:
 def assembly(artifact: Artifact) -> str:
     """A CPU's machine code disassembled; or PTX, AMD's assembly, SPIR-V or Metal source."""
     program = artifact.program()
-    target = find_target(program.target)
+    target = program.described()
     with translated(program) as module, back_end_files(module, target) as folder:
         if target.driver in _GPU_FILES:
             files = sorted(folder.glob(_GPU_FILES[target.driver][0]))

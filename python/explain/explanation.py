@@ -22,7 +22,6 @@ from kpad.pipelines.bytecode import compile_with_iree
 from kpad.pipelines.named import generation_passes
 from kpad.program import input_dim_name
 from kpad.runtime.artifact import Artifact
-from kpad.targets import find_target
 
 # Bindings are otherwise merged, which hides the buffers in them but does not move any.
 _STREAM_FLAGS = ("--compile-to=stream", "--iree-scheduling-optimize-bindings=false")
@@ -69,7 +68,7 @@ def explain(
     }
     resolved = parse(program.resolved_ir, name).operation
     generated = Module(resolved, name, Compilation(program.weights)).run(*generation_passes())
-    stream = compile_with_iree(generated.operation, find_target(program.target), *_STREAM_FLAGS)
+    stream = compile_with_iree(generated.operation, program.described(), *_STREAM_FLAGS)
     weight_bytes = sum(data.size for data in artifact.weight_bytes.values())
     with resolved.context, resolved.location:
         reader = DispatchReader(resolved, entry, generated.compilation.dispatches, sizes)

@@ -1,13 +1,13 @@
 """Reads the memory plan off IREE's stream IR, which is the only one there is."""
 
-import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
 
 from kpad.explain.report import Buffer, MemoryPlan, Size
+from kpad.ir.integers import evaluate
 from kpad.ir.ops import body_of, find_ops, ops_of
 
 _COMMANDS = {
@@ -16,18 +16,6 @@ _COMMANDS = {
     "stream.cmd.fill": "fills",
 }
 _WRITE = 2  # in a dispatch's access flags
-_ARITHMETIC: dict[str, Callable[..., int]] = {
-    "arith.addi": operator.add,
-    "arith.subi": operator.sub,
-    "arith.muli": operator.mul,
-    "util.align": lambda size, to: -(-size // to) * to,
-    "arith.select": lambda condition, a, b: a if condition else b,
-    **dict.fromkeys(["arith.index_cast", "arith.index_castui"], int),
-    **dict.fromkeys(["arith.maxsi", "arith.maxui"], max),
-    **dict.fromkeys(["arith.minsi", "arith.minui"], min),
-    **dict.fromkeys(["arith.divui", "arith.floordivsi"], lambda a, b: a // (b or 1)),
-}
-_COMPARISONS = ["eq", "ne", *["lt", "le", "gt", "ge"] * 2]
 
 
 def read_memory_plan(
@@ -63,20 +51,15 @@ def _evaluate_sizes(function: ir.Operation, shapes: Sequence[Sequence[int]]) -> 
     inputs = dict(zip(body_of(function).arguments, shapes, strict=False))
     known: dict[ir.Value, int] = {}
     for op in find_ops(function):
-        if op.name == "arith.constant" and isinstance(op.attributes["value"], ir.IntegerAttr):
-            known[op.result] = op.attributes["value"].value
-        elif op.name == "hal.buffer_view.dim" and op.operands[0] in inputs:
+        if op.name == "hal.buffer_view.dim" and op.operands[0] in inputs:
             known[op.result] = inputs[op.operands[0]][op.attributes["index"].value]
         elif op.name == "util.assume.int":
             pairs = zip(op.results, op.operands, strict=True)
             known |= {result: known[operand] for result, operand in pairs if operand in known}
         elif all(operand in known for operand in op.operands):
-            arguments = [known[operand] for operand in op.operands]
-            if op.name in _ARITHMETIC:
-                known[op.result] = _ARITHMETIC[op.name](*arguments)
-            elif op.name == "arith.cmpi":
-                compare = getattr(operator, _COMPARISONS[op.attributes["predicate"].value])
-                known[op.result] = compare(*arguments)
+            number = evaluate(op, [known[operand] for operand in op.operands])
+            if number is not None:
+                known[op.result] = number
     return known
 
 

@@ -6,6 +6,7 @@ from iree.compiler import ir
 
 from kpad.ir.ops import body_of, find_ops, ops_of
 from kpad.ir.tools import run_iree_compile
+from kpad.pipelines.branches import with_plain_branches
 from kpad.targets import Target
 
 # Evaluating constants would start a second compiler, for what kpad has folded already.
@@ -15,8 +16,8 @@ _OWNER = "kpad.owner"
 
 
 def compile_with_iree(module: ir.Operation, target: Target, *flags: str) -> bytes:
-    module.write_bytecode(stream := BytesIO())
-    return run_iree_compile(stream.getvalue(), [*target.flags, *_FLAGS, *flags])
+    source = bytecode_of(with_plain_branches(module))
+    return run_iree_compile(source, [*target.flags, *_FLAGS, *flags])
 
 
 def compile_to_bytecode(module: ir.Operation, target: Target, *last_flags: str) -> bytes:
@@ -70,3 +71,8 @@ def _take_bodies(module: ir.Operation) -> dict[str, ir.Module]:
             shelf.body.append(function)
         held[owner.value] = shelf
     return held
+
+
+def bytecode_of(module: ir.Operation) -> bytes:
+    module.write_bytecode(stream := BytesIO())
+    return stream.getvalue()

@@ -18,11 +18,14 @@ from kpad.ir.ops import find_ops
 from kpad.lowering import Lowered, lower, read_mlir
 from kpad.passes.base import Compilation, Padding
 from kpad.passes.notes import record_fusions
+from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.stored_tables import table_keys
 from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.named import encoding_passes, generation_passes
 from kpad.program import Precision, Program, Signature
 from kpad.targets import Target, find_target
+from kpad.tuning.apply import ApplyTuning
+from kpad.tuning.selection import UNTUNED, Tuning
 
 Progress = Callable[[str], None]
 Shapes = Mapping[str, Sequence[int]]
@@ -40,11 +43,12 @@ def compile_program(
     padding: Padding = "auto",
     precision: Precision = "f32",
     progress: Progress = _silent,
+    tuning: Tuning = UNTUNED,
 ) -> Program:
     described = find_target(target)
-    with _errors_naming(source):
+    with errors_naming(source):
         lowered = read_and_lower(source, shapes, progress)
-        return compile_lowered(lowered, described, padding, progress, precision)
+        return compile_lowered(lowered, described, padding, progress, precision, tuning)
 
 
 def read_and_lower(
@@ -72,6 +76,7 @@ def compile_lowered(
     padding: Padding = "auto",
     progress: Progress = _silent,
     precision: Precision = "f32",
+    tuning: Tuning = UNTUNED,
 ) -> Program:
     if precision != "f32" and target.vectors is None:
         raise Error(f"the precision {precision} is for CPUs, and the target is {target.name}")
@@ -81,20 +86,22 @@ def compile_lowered(
         verify_and_normalize(module)
         for step in encoding_passes(target.name, padding, precision):
             step.run(module, compilation)
+            if isinstance(step, SelectKernels):
+                ApplyTuning(tuning.log, tuning.cpu, target.name, precision).run(module, compilation)
         return generate_program(module, compilation, lowered.signature, target, progress)
 
 
 def recompile(program: Program) -> Program:
     """Generates an artifact's kernels again, for the IREE that is installed now."""
     with stored_module(program) as module:
-        compilation, target = Compilation(program.weights), find_target(program.target)
+        compilation, target = Compilation(program.weights), program.described()
         return generate_program(module, compilation, program.signature, target)
 
 
 @contextmanager
 def stored_module(program: Program) -> Iterator[ir.Operation]:
     """The IR from before kernel generation, in a context of its own."""
-    with new_context(), ir.Location.unknown(), _errors_naming(Path("the artifact's IR")):
+    with new_context(), ir.Location.unknown(), errors_naming(Path("the artifact's IR")):
         yield ir.Module.parse(program.resolved_ir).operation
 
 
@@ -130,6 +137,7 @@ def generate_program(
         tuple(compilation.dispatches),
         tables,
         target.vector_bits,
+        target,
     )
 
 
@@ -143,7 +151,7 @@ def _name_of(source: Path | onnx.ModelProto) -> str:
 
 
 @contextmanager
-def _errors_naming(source: Path | onnx.ModelProto) -> Iterator[None]:
+def errors_naming(source: Path | onnx.ModelProto) -> Iterator[None]:
     try:
         try:
             yield

@@ -1,0 +1,69 @@
+"""A model for C programs: its kernels and weights in an object, and the C that calls them."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from iree.compiler import ir
+
+from kpad.emit.binaries import back_end_files, translated
+from kpad.emit.c_interface import Interface
+from kpad.emit.c_source import Source
+from kpad.emit.c_text import BANNER
+from kpad.emit.elf import write_with_weights
+from kpad.emit.stream import read_plan
+from kpad.emit.toolchain import C_FLAGS, find_compiler, merge_objects, run_tool
+from kpad.errors import Error
+from kpad.ir.ops import find_ops
+from kpad.runtime.artifact import Artifact
+from kpad.targets import Target
+
+# Code reaches its data by 32-bit offsets, and the weights lie in between.
+_MOST_WEIGHT_BYTES = 2_000_000_000
+HEADER, SOURCE, KERNELS = "model.h", "model.c", "kernels.o"
+
+
+def write_parts(artifact: Artifact, name: str, folder: Path) -> None:
+    """Writes HEADER, SOURCE and KERNELS, which takes no C compiler."""
+    program = artifact.program()
+    target, interface = program.described(), Interface.of(name, program.signature)
+    if sum(data.size for data in artifact.weight_bytes.values()) > _MOST_WEIGHT_BYTES:
+        raise Error("a library holds at most 2 GB of weights; use --precision, or --emit vmfb")
+    with translated(program, checks_length=False) as module:  # the C does that
+        kernels = _kernel_object(module, target)
+        sizes = [argument.size for argument in interface.inputs]
+        plan = read_plan(module, program.signature.entry, sizes, artifact.weight_bytes)
+    source = Source(interface, plan, artifact.weight_bytes)
+    (folder / HEADER).write_text(interface.header(target.name))
+    (folder / SOURCE).write_text(f"/* {BANNER} */\n{source.text(target)}")
+    with (folder / KERNELS).open("wb") as file:
+        write_with_weights(file, kernels, source.prefix, source.weights)
+
+
+def link_parts(folder: Path, architecture: str, is_shared: bool) -> Path | None:
+    """One shared library or one object. None if there is no C compiler for the architecture."""
+    compiler = find_compiler(architecture, folder / KERNELS)
+    if compiler is None:
+        return None
+    linked = folder / "linked"
+    if is_shared:
+        flags = ["-shared", "-Wl,--strip-debug", "-Wl,--no-undefined"]
+        run_tool([*compiler, *C_FLAGS, *flags, SOURCE, KERNELS, "-o", linked.name], folder)
+    else:
+        run_tool([*compiler, *C_FLAGS, "-c", SOURCE, "-o", "calls.o"], folder)
+        merge_objects([folder / "calls.o", folder / KERNELS], linked)
+    return linked
+
+
+def _kernel_object(module: ir.Operation, target: Target) -> bytes:
+    with back_end_files(module, target) as folder:
+        objects = sorted(folder.glob("*.o"))
+        merge_objects([*objects, *_custom_objects(module)], folder / "merged", "--strip-debug")
+        return (folder / "merged").read_bytes()
+
+
+def _custom_objects(module: ir.Operation) -> Sequence[Path]:
+    """Those of custom operators in C. The bindings have no accessor for their paths."""
+    variants = find_ops(module, "hal.executable.variant")
+    listed = " ".join(str(variant.attributes.get("objects")) for variant in variants)
+    return [Path(path) for path in dict.fromkeys(re.findall(r'path = "([^"]+)"', listed))]

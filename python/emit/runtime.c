@@ -1,0 +1,492 @@
+/* Runs a table of commands. This part is the same for every model.
+   Compile with -DKPAD_NO_THREADS for a system that has no pthreads. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#ifndef KPAD_NO_THREADS
+#include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <unistd.h>
+#endif
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+enum { DONE, BAD_ARGUMENT, BAD_INDEX, NO_MEMORY, WRONG_CPU, KERNEL_FAILED };
+enum { ALIGNMENT = 64, MOST_BINDINGS = 64, MOST_THREADS = 256 };
+
+/* ---- How IREE's kernels are called: version 6 of its executable library. ---- */
+
+enum { LIBRARY_VERSION = 6 };
+
+struct environment {
+  const void *unused[4];
+  uint64_t processor[8];
+};
+
+struct dispatch_state {
+  uint32_t size_x, size_y;
+  uint16_t size_z, constant_count;
+  uint32_t count_x, count_y;
+  uint16_t count_z;
+  uint8_t max_concurrency, binding_count;
+  const uint32_t *constants;
+  void *const *bindings;
+  const size_t *lengths;
+};
+
+struct workgroup_state {
+  uint32_t x, y;
+  uint16_t z, reserved;
+  uint32_t processor;
+  void *local_memory;
+  uint32_t local_bytes;
+};
+
+typedef int kernel_function(const struct environment *, const struct dispatch_state *,
+                            const struct workgroup_state *);
+
+struct library {
+  const void *header;
+  uint32_t import_count;
+  const void *imports;
+  uint32_t count;
+  kernel_function *const *kernels;
+  const void *unused[3];
+  const char *const *names;
+};
+
+typedef const struct library *library_query(uint32_t version, const struct environment *);
+
+static _Alignas(16) const struct environment environment = {{0}, {0}};
+
+/* ---- What describes a model. ---- */
+
+enum { WEIGHTS, ARENA, ARGUMENTS }; /* spaces: after the first two, the inputs and the outputs */
+
+struct span {
+  size_t space, offset, size;
+};
+
+struct command {
+  enum { END, DISPATCH, COPY, FILL } kind;
+  uint32_t first_span, span_count;
+  uint32_t first_constant, constant_count; /* for a fill, its pattern and the bytes in that */
+  uint32_t kernel;
+  uint32_t workgroups[3]; /* all 0 if the kernel takes one for each part of its work */
+  uint32_t grains;        /* the most parts that are worth a thread each */
+};
+
+struct argument {
+  const char *name;
+  size_t size;
+  size_t staging;       /* where in the arena it goes if the caller's memory is not aligned */
+  const void *fallback; /* what NULL stands for */
+  int64_t rows;         /* of the table that its values index */
+  int index_size;       /* bytes in such a value, negative if it is signed; else 0 */
+};
+
+struct program {
+  library_query *query;
+  const unsigned char *weights;
+  size_t arena_size, local_size, input_count, argument_count, kernel_count;
+  const struct argument *arguments;
+  const char *const *kernels;
+  const struct span *spans;
+  const uint32_t *constants;
+  const struct command *setup, *commands;
+};
+
+/* ---- Kernels. ---- */
+
+struct job {
+  _Alignas(16) struct dispatch_state state;
+  kernel_function *kernel;
+  uint64_t parts, each;
+};
+
+struct member;
+
+struct engine {
+  const struct program *program;
+  unsigned char **spaces, *arena, *local_memory;
+  kernel_function **kernels;
+  struct member *members;
+  unsigned size; /* of the team, with the calling thread as member 0 */
+  char message[256];
+  _Alignas(ALIGNMENT) struct job job;
+#ifdef KPAD_NO_THREADS
+  int has_failed;
+#else
+  _Alignas(ALIGNMENT) atomic_long unfinished;
+  _Alignas(ALIGNMENT) atomic_int has_failed, is_calling, is_dismissed;
+  pthread_mutex_t lock;
+  pthread_cond_t alarm;
+  int cpu;
+#endif
+};
+
+/* Flushes denormals to zero, as IREE's runtime does. Returns the mode to restore. */
+static uint64_t flush_denormals(void) {
+#if defined(__x86_64__)
+  uint32_t old, mode;
+  __asm__ volatile("stmxcsr %0" : "=m"(old));
+  mode = old | 0x8040;
+  __asm__ volatile("ldmxcsr %0" : : "m"(mode));
+#elif defined(__aarch64__)
+  uint64_t old;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(old));
+  __asm__ volatile("msr fpcr, %0" : : "r"(old | 1 << 24));
+#else
+  uint64_t old = 0;
+#endif
+  return old;
+}
+
+static void restore_denormals(uint64_t old) {
+#if defined(__x86_64__)
+  uint32_t mode = (uint32_t)old;
+  __asm__ volatile("ldmxcsr %0" : : "m"(mode));
+#elif defined(__aarch64__)
+  __asm__ volatile("msr fpcr, %0" : : "r"(old));
+#else
+  (void)old;
+#endif
+}
+
+static void run_part(struct engine *engine, uint64_t part, unsigned member) {
+  const struct job *job = &engine->job;
+  uint64_t across = job->state.count_x, down = job->state.count_y;
+  uint64_t all = across * down * job->state.count_z;
+  size_t local_size = engine->program->local_size;
+  _Alignas(16) struct workgroup_state place = {0};
+  place.local_memory = engine->local_memory + member * local_size;
+  place.local_bytes = (uint32_t)local_size;
+  for (uint64_t n = all * part / job->parts; n < all * (part + 1) / job->parts; n++) {
+    place.x = (uint32_t)(n % across);
+    place.y = (uint32_t)(n / across % down);
+    place.z = (uint16_t)(n / across / down);
+    if (job->kernel(&environment, &job->state, &place)) engine->has_failed = 1;
+  }
+}
+
+/* ---- Threads. They spin during a call and for a moment after it, since waking one can take
+   longer than a kernel. Each takes its own parts first, then helps the others, so no thread ever
+   waits for one that is asleep. ---- */
+
+#ifndef KPAD_NO_THREADS
+enum { PATIENCE = 50000, MEMBER_STACK = 2 << 20 };
+
+struct member {
+  _Alignas(ALIGNMENT) atomic_long parts_left;
+  struct engine *engine;
+  pthread_t thread;
+};
+
+static void wait_one_turn(unsigned turn) {
+  if (turn % 1024 == 1023) sched_yield(); /* in case there are more threads than cores */
+#if defined(__x86_64__)
+  __asm__ volatile("pause");
+#elif defined(__aarch64__)
+  __asm__ volatile("isb");
+#endif
+}
+
+static void take_parts(struct engine *engine, unsigned me) {
+  for (unsigned step = 0; step < engine->size; step++) {
+    unsigned owner = (me + step) % engine->size;
+    atomic_long *counter = &engine->members[owner].parts_left;
+    for (long left; (left = *counter) > 0;) {
+      /* Winning a part keeps the job alive while it runs. */
+      if (!atomic_compare_exchange_weak(counter, &left, left - 1)) continue;
+      run_part(engine, (owner + 1) * engine->job.each - (uint64_t)left, me);
+      engine->unfinished--;
+    }
+  }
+}
+
+static void *serve(void *argument) {
+  struct member *me = argument;
+  struct engine *engine = me->engine;
+  flush_denormals();
+  while (!engine->is_dismissed) {
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->is_calling && !engine->is_dismissed)
+      pthread_cond_wait(&engine->alarm, &engine->lock);
+    pthread_mutex_unlock(&engine->lock);
+    for (unsigned turn = 0, idle = 0; idle < PATIENCE && !engine->is_dismissed; turn++) {
+      if (me->parts_left > 0)
+        take_parts(engine, (unsigned)(me - engine->members));
+      else
+        wait_one_turn(turn);
+      idle = engine->is_calling ? 0 : idle + 1;
+    }
+  }
+  return NULL;
+}
+
+static void share(struct engine *engine, unsigned members) {
+  engine->unfinished = (long)engine->job.parts;
+  for (unsigned n = 0; n < members; n++) engine->members[n].parts_left = (long)engine->job.each;
+  take_parts(engine, 0);
+  for (unsigned turn = 0; engine->unfinished > 0; turn++) wait_one_turn(turn);
+}
+
+static void announce(struct engine *engine, atomic_int *flag) {
+  pthread_mutex_lock(&engine->lock);
+  *flag = 1;
+  pthread_cond_broadcast(&engine->alarm);
+  pthread_mutex_unlock(&engine->lock);
+}
+
+static unsigned usable_cores(void) {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (!sched_getaffinity(0, sizeof allowed, &allowed)) return (unsigned)CPU_COUNT(&allowed);
+#endif
+  long count = sysconf(_SC_NPROCESSORS_ONLN);
+  return count > 0 ? (unsigned)count : 1;
+}
+
+/* Linux likes to wake a thread on the waker's own core. */
+static void keep_off_this_core(struct engine *engine) {
+#if defined(__linux__) && !defined(__ANDROID__)
+  cpu_set_t allowed;
+  int cpu = sched_getcpu();
+  if (cpu == engine->cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  engine->cpu = cpu;
+  if (cpu >= 0 && (unsigned)CPU_COUNT(&allowed) >= engine->size) CPU_CLR(cpu, &allowed);
+  for (unsigned n = 1; n < engine->size; n++)
+    pthread_setaffinity_np(engine->members[n].thread, sizeof allowed, &allowed);
+#else
+  (void)engine;
+#endif
+}
+
+/* The team is smaller if the system refuses a thread. */
+static void start_team(struct engine *engine, unsigned size) {
+  pthread_attr_t attributes;
+  engine->members = aligned_alloc(ALIGNMENT, size * sizeof(struct member));
+  if (!engine->members) return;
+  memset(engine->members, 0, size * sizeof(struct member));
+  engine->cpu = -1;
+  pthread_mutex_init(&engine->lock, NULL);
+  pthread_cond_init(&engine->alarm, NULL);
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, MEMBER_STACK);
+  for (; engine->size < size; engine->size++) {
+    struct member *member = &engine->members[engine->size];
+    member->engine = engine;
+    if (pthread_create(&member->thread, &attributes, serve, member)) break;
+  }
+  pthread_attr_destroy(&attributes);
+}
+
+static void dismiss_team(struct engine *engine) {
+  if (!engine->members) return;
+  announce(engine, &engine->is_dismissed);
+  for (unsigned n = 1; n < engine->size; n++) pthread_join(engine->members[n].thread, NULL);
+  pthread_cond_destroy(&engine->alarm);
+  pthread_mutex_destroy(&engine->lock);
+  free(engine->members);
+}
+
+static void call_team(struct engine *engine) {
+  if (engine->size == 1) return;
+  keep_off_this_core(engine);
+  announce(engine, &engine->is_calling);
+}
+
+static void rest_team(struct engine *engine) { engine->is_calling = 0; }
+#else
+static unsigned usable_cores(void) { return 1; }
+static void start_team(struct engine *engine, unsigned size) { (void)engine, (void)size; }
+static void share(struct engine *engine, unsigned members) { (void)engine, (void)members; }
+static void dismiss_team(struct engine *engine) { (void)engine; }
+static void call_team(struct engine *engine) { (void)engine; }
+static void rest_team(struct engine *engine) { (void)engine; }
+#endif
+
+/* ---- Commands. ---- */
+
+static void dispatch(struct engine *engine, const struct command *command, void *const *bindings,
+                     const size_t *lengths) {
+  struct job *job = &engine->job;
+  const uint32_t *count = command->workgroups;
+  unsigned members = command->grains < engine->size ? command->grains : engine->size;
+  /* Long jobs get up to four parts a member, so that a slow core holds up the others less. */
+  unsigned rounds = members > 1 ? command->grains / (members * 128) : 1;
+  job->each = rounds < 1 ? 1 : rounds > 4 ? 4 : rounds;
+  job->parts = members * job->each;
+  job->kernel = engine->kernels[command->kernel];
+  job->state = (struct dispatch_state){
+      .size_x = 1, .size_y = 1, .size_z = 1, .max_concurrency = 1,
+      .count_x = count[0] ? count[0] : (uint32_t)job->parts,
+      .count_y = count[0] ? count[1] : 1,
+      .count_z = count[0] ? (uint16_t)count[2] : 1,
+      .constant_count = (uint16_t)command->constant_count,
+      .constants = engine->program->constants + command->first_constant,
+      .binding_count = (uint8_t)command->span_count, .bindings = bindings, .lengths = lengths};
+  if (members > 1)
+    share(engine, members);
+  else
+    run_part(engine, 0, 0);
+}
+
+static void fill(unsigned char *target, size_t size, const void *pattern, size_t pattern_size) {
+  size_t done = pattern_size;
+  memcpy(target, pattern, pattern_size);
+  while (done < size) {
+    size_t piece = done < size - done ? done : size - done;
+    piece = piece < 4096 ? piece : 4096;
+    memcpy(target + done, target, piece);
+    done += piece;
+  }
+}
+
+static int fail(struct engine *engine, int status, const char *kind, const char *name,
+                const char *cause) {
+  snprintf(engine->message, sizeof engine->message, "%s '%.100s' %.120s", kind, name, cause);
+  return status;
+}
+
+static int execute(struct engine *engine, const struct command *command) {
+  const struct program *program = engine->program;
+  uint64_t mode = flush_denormals();
+  engine->has_failed = 0;
+  call_team(engine);
+  for (; command->kind != END && !engine->has_failed; command++) {
+    void *places[MOST_BINDINGS];
+    size_t sizes[MOST_BINDINGS];
+    uint32_t n = 0;
+    do {
+      const struct span *span = &program->spans[command->first_span + n];
+      places[n] = engine->spaces[span->space] + span->offset;
+      sizes[n] = span->size;
+    } while (++n < command->span_count);
+    if (command->kind == DISPATCH)
+      dispatch(engine, command, places, sizes);
+    else if (command->kind == COPY)
+      memmove(places[n - 1], places[0], sizes[0]);
+    else
+      fill(places[0], sizes[0], program->constants + command->first_constant,
+           command->constant_count);
+  }
+  rest_team(engine);
+  restore_denormals(mode);
+  if (!engine->has_failed) return DONE;
+  return fail(engine, KERNEL_FAILED, "kernel", program->kernels[command[-1].kernel], "failed");
+}
+
+/* ---- Calls. ---- */
+
+/* Kernels trust their indices. */
+static int check_indices(struct engine *engine, const struct argument *argument,
+                         const unsigned char *data) {
+  size_t size = (size_t)abs(argument->index_size);
+  uint64_t sign = argument->index_size < 0 ? (uint64_t)1 << (8 * size - 1) : 0;
+  for (size_t at = 0; size && at < argument->size; at += size) {
+    uint64_t bits = 0;
+    memcpy(&bits, data + at, size);
+    int64_t index = (int64_t)((bits ^ sign) - sign);
+    if (index >= argument->rows || index < (sign ? -argument->rows : 0)) {
+      char cause[120];
+      snprintf(cause, sizeof cause, "holds %lld, but it indexes a table of %lld rows",
+               (long long)index, (long long)argument->rows);
+      return fail(engine, BAD_INDEX, "input", argument->name, cause);
+    }
+  }
+  return DONE;
+}
+
+static int engine_call(struct engine *engine, const void *const *given) {
+  const struct program *program = engine->program;
+  unsigned char **spaces = engine->spaces + ARGUMENTS;
+  int status;
+  engine->message[0] = '\0';
+  for (size_t n = 0; n < program->argument_count; n++) {
+    const struct argument *argument = &program->arguments[n];
+    const void *data = given[n] ? given[n] : argument->fallback;
+    int is_input = n < program->input_count;
+    if (!data && argument->size)
+      return fail(engine, BAD_ARGUMENT, is_input ? "input" : "output", argument->name, "is NULL");
+    int is_usable = argument->size && (uintptr_t)data % ALIGNMENT == 0;
+    spaces[n] = is_usable ? (unsigned char *)(uintptr_t)data : engine->arena + argument->staging;
+    if (is_input && !is_usable && argument->size) memcpy(spaces[n], data, argument->size);
+    if ((status = check_indices(engine, argument, spaces[n]))) return status;
+  }
+  if ((status = execute(engine, program->commands))) return status;
+  for (size_t n = program->input_count; n < program->argument_count; n++)
+    if (spaces[n] != given[n] && program->arguments[n].size)
+      memcpy((void *)(uintptr_t)given[n], spaces[n], program->arguments[n].size);
+  return DONE;
+}
+
+static void engine_close(struct engine *engine) {
+  if (!engine) return;
+  dismiss_team(engine);
+  free(engine->arena);
+  free(engine->spaces);
+  free(engine->kernels);
+  free(engine);
+}
+
+static int find_kernels(struct engine *engine) {
+  const struct program *program = engine->program;
+  const struct library *library = program->query(LIBRARY_VERSION, &environment);
+  for (size_t n = 0; n < program->kernel_count; n++) {
+    for (uint32_t other = 0; library && other < library->count; other++)
+      if (!strcmp(library->names[other], program->kernels[n]))
+        engine->kernels[n] = library->kernels[other];
+    if (!engine->kernels[n]) return KERNEL_FAILED;
+  }
+  return DONE;
+}
+
+static int engine_open(const struct program *program, int threads, struct engine **opened) {
+  if (threads < 0 || threads > MOST_THREADS) return BAD_ARGUMENT;
+  unsigned size = threads ? (unsigned)threads : usable_cores();
+  struct engine *engine = aligned_alloc(ALIGNMENT, sizeof *engine);
+  if (!engine) return NO_MEMORY;
+  memset(engine, 0, sizeof *engine);
+  engine->program = program;
+  engine->size = 1;
+  engine->arena =
+      aligned_alloc(ALIGNMENT, program->arena_size + size * program->local_size + ALIGNMENT);
+  engine->spaces = calloc(ARGUMENTS + program->argument_count, sizeof *engine->spaces);
+  engine->kernels = calloc(program->kernel_count + 1, sizeof *engine->kernels);
+  int status = engine->arena && engine->spaces && engine->kernels ? DONE : NO_MEMORY;
+  if (!status && program->kernel_count) status = find_kernels(engine);
+  if (!status) {
+    engine->spaces[WEIGHTS] = (unsigned char *)(uintptr_t)program->weights;
+    engine->spaces[ARENA] = engine->arena;
+    engine->local_memory = engine->arena + program->arena_size;
+    status = execute(engine, program->setup);
+  }
+  if (status) {
+    engine_close(engine);
+    return status;
+  }
+  if (size > 1) start_team(engine, size);
+  *opened = engine;
+  return DONE;
+}
+
+/* The length of this thread's scalable vectors, in bits. */
+__attribute__((unused)) static uint64_t vector_bits(void) {
+  uint64_t bytes = 0;
+#if defined(__aarch64__)
+  register uint64_t x0 __asm__("x0");
+  __asm__ volatile(".inst 0x04bf5020" : "=r"(x0)); /* rdvl x0, #1, for any assembler */
+  bytes = x0;
+#elif defined(__riscv)
+  __asm__ volatile("csrr %0, 0xc22" : "=r"(bytes)); /* vlenb */
+#endif
+  return 8 * bytes;
+}

@@ -1,0 +1,57 @@
+"""A module for IREE's own tools."""
+
+import shlex
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from kpad.ir.constants import weight_key
+from kpad.ir.ops import find_ops, replace_op
+from kpad.passes.base import Compilation
+from kpad.pipelines.bytecode import compile_with_iree
+from kpad.pipelines.compiler import generate_kernels, stored_module
+from kpad.runtime.artifact import Artifact
+from kpad.runtime.devices import driver_name, worker_flags
+from kpad.runtime.session import parameter_index
+from kpad.weights import SCOPE
+
+MODULE, ARCHIVE = "model.vmfb", "weights.irpa"
+# The compiler holds several copies of the weights that go inside.
+MOST_BYTES_INSIDE = 1 << 29
+
+
+def write_module(artifact: Artifact, folder: Path) -> None:
+    """Writes MODULE, and ARCHIVE if the weights are too large to go inside it."""
+    if sum(data.size for data in artifact.weight_bytes.values()) > MOST_BYTES_INSIDE:
+        parameter_index(artifact.weight_bytes).create_archive_file(str(folder / ARCHIVE))
+        (folder / MODULE).write_bytes(artifact.module.data)
+    else:
+        (folder / MODULE).write_bytes(_with_weights(artifact))
+
+
+def run_command(artifact: Artifact, module: Path, archive: Path | None) -> str:
+    words = ["iree-run-module", f"--module={module}", f"--function={artifact.signature.entry}"]
+    words += [f"--parameters={SCOPE}={archive}"] if archive else []
+    words += [f"--device={driver_name(artifact.driver, 2)}"]
+    words += worker_flags(2)[1:] if artifact.driver == "local" else []
+    words += [f"--input=@input{number}.npy" for number in range(len(artifact.signature.inputs))]
+    return shlex.join(words)
+
+
+def _with_weights(artifact: Artifact) -> bytes:
+    program = artifact.program()
+    with stored_module(program) as module:
+        generate_kernels(module, Compilation(program.weights))
+        blobs: dict[tuple[str, ir.Type], ir.Attribute] = {}
+        for op in find_ops(module, "flow.tensor.constant"):
+            if (key := weight_key(op.result)) in artifact.weight_bytes:
+                kind = op.result.type
+                if (key, kind) not in blobs:
+                    data = artifact.weight_bytes[key].data
+                    blobs[key, kind] = ir.DenseResourceElementsAttr.get_from_buffer(
+                        data, "weight", kind, alignment=64
+                    )
+                with ir.InsertionPoint(op), op.location:
+                    replace_op(op, arith.constant(kind, blobs[key, kind]))
+        return compile_with_iree(module, program.described())
