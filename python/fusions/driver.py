@@ -21,7 +21,7 @@ def optimize(model: ir.Model) -> Counter[str]:
 
     The logger "kpad.fusions" says at DEBUG level why a rule whose pattern matched declined.
     """
-    simplify(model)
+    simplify(model, expand=lambda op: op.kind == "Attention")  # the rules shape it for its kernel
     fired: Counter[str] = Counter()
     for stage in Stage:
         if stage is Stage.FUSE and fired:

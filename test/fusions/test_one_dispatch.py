@@ -1,7 +1,9 @@
 """Fusions that need no graph rule, or only begin with one: each compiles to a single dispatch."""
 
+import numpy as np
 import pytest
-from onnx_text import parse
+from onnx.reference import ReferenceEvaluator
+from onnx_text import check, parse
 from support import assert_matches_onnxruntime, count_dispatches
 
 from kpad.pipelines.compiler import compile_program
@@ -173,6 +175,21 @@ def test_two_dispatches(name):
     model = parse(TWO_STEPS[name])
     assert count_dispatches(model) == 2
     assert_matches_onnxruntime(model)
+
+
+def test_onnx_attention_stores_no_scores():
+    text = """float[2,4,S,16] q, float[2,2,S,16] k, bool[S,S] mask, float[N,S,32] x {
+        masked = Attention <is_causal = 1> (q, k, k, mask)
+        plain = Attention <q_num_heads = 2, kv_num_heads = 2, softcap = 9.0> (x, x, x) }"""
+    mask = np.random.default_rng(0).random((20, 20)) < 0.7
+    mask[3] = False
+
+    def reference(model, feeds):
+        return ReferenceEvaluator(model).run(None, feeds)
+
+    compiled = check(parse(text, 23), {"S": 20, "mask": mask}, reference=reference)
+    kernels = [dispatch.kernel.split("_")[0] for dispatch in compiled._artifact.dispatches]
+    assert [kernel for kernel in kernels if kernel != "rows"] == ["attention"] * 2
 
 
 def test_unrolled_recurrent_steps_share_their_kernels():

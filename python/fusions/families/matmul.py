@@ -1,4 +1,4 @@
-"""Transposes and batch norms, folded into the Gemm or MatMul next to them."""
+"""Transposes, batch norms and masks, moved into or past the Gemm or MatMul next to them."""
 
 import onnx_ir as ir
 
@@ -16,6 +16,7 @@ from kpad.fusions.guards import (
     require_constant,
     require_private,
     require_wide_float,
+    scalar,
     static,
 )
 from kpad.fusions.rule import Op, Replacement, Stage, fusion
@@ -101,3 +102,21 @@ def _channels_are_columns(result: ir.Value, view: ir.Node | None) -> bool:
         return permutation(view)[1:2] == [rank(result) - 1]
     sizes = dims(view.outputs[0])
     return sizes[1:2] == dims(result)[-1:] and set(sizes[2:]) <= {1}
+
+
+@fusion(
+    Stage.FOLD,
+    Op("MatMul", Op("Where", "hidden", "zero", Op("Softmax", name="softmax"), name="where"), "v"),
+)
+def zero_rows_late(
+    op: Builder, hidden: ir.Value, zero: ir.Value, softmax: ir.Node, where: ir.Node, v: ir.Value
+) -> Replacement:
+    """Whole rows of attention weights are zeroed after the product, so that the attention is one
+    kernel. ONNX's Attention treats fully masked rows that way."""
+    weights = softmax.outputs[0]
+    require_private(where)
+    require(scalar(zero) == 0, "the rows are not replaced by zeros")
+    require(dims(hidden)[-1:] == (1,), "the condition varies along a row")
+    require(min(rank(weights), rank(v)) > 1, "an operand is a vector")
+    require(dims(weights) == dims(where.outputs[0]), "the Where broadcasts the weights")
+    return op.Where(hidden, zero, op.MatMul(weights, v))

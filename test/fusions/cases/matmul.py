@@ -12,6 +12,11 @@ def transposed_result(bias, ops):
     return Fires("gemm_transpose", f"result, with {bias}", text, ops)
 
 
+def zeroed_rows(condition="N,1", zero="0.0", values="5,4"):
+    return f"""float[N,5] x, bool[{condition}] c, float[{values}] v => y {{
+        p = Softmax(x) w = Where(c, {zero}, p) y = MatMul(w, v) }}"""
+
+
 # fmt: off
 CASES = [
     Fires("gemm_transpose", "both operands", f"""{SQUARE}, float[4] C => y {{
@@ -45,4 +50,11 @@ CASES = [
     Stays("matmul_bn", "training", f"""float[N,5] x, float[5,4] W, {STATISTICS} => y {{
         m = MatMul(x, W) y, u, v = {NORM.replace("epsilon = 0.1", "training_mode = 1")} }}""",
           "training"),
+
+    Fires("zero_rows_late", "rows", zeroed_rows(), "Softmax MatMul Where"),
+    Fires("zero_rows_late", "batch of values", zeroed_rows(values="2,5,4"), "Softmax MatMul Where"),
+    Stays("zero_rows_late", "elements", zeroed_rows(condition="N,5"), "varies"),
+    Stays("zero_rows_late", "ones", zeroed_rows(zero="1.0"), "zeros"),
+    Stays("zero_rows_late", "vector", zeroed_rows(values="5"), "vector"),
+    Stays("zero_rows_late", "broadcast", zeroed_rows(condition="2,N,1"), "broadcasts"),
 ]
