@@ -140,9 +140,7 @@ class ControlFlow:
         return Fact(fact.dtype, tuple(shape))
 
     def _stacked(self, element: Fact, axis: int, count: Dim) -> Fact:
-        shape = list(_shape_of(element))
-        if not all(map(self._is_outer, shape)):
-            raise Unsupported("the shape of a scan output must be known before the loop starts")
+        shape = list(_shape_of(self._seen_from_outside(element)))
         shape.insert(self.op.axis(axis, len(shape) + 1), count)
         return Fact(element.dtype, tuple(shape))
 

@@ -18,7 +18,7 @@ from kpad.weights import Array
 Shape: TypeAlias = tuple[Dim, ...]
 
 MAX_CONTENT = 64  # elements of an integer tensor that are followed symbolically
-_KEY, _REFUSAL = "kpad.fact", "kpad.refusal"
+_KEY, _REFUSAL, _LONG_SIZES = "kpad.fact", "kpad.refusal", "kpad.long_sizes"
 
 
 class Unsupported(Exception):
@@ -67,6 +67,12 @@ def refusal_of(node: onnx_ir.Node) -> Unsupported | None:
 
 def set_refusal(node: onnx_ir.Node, refusal: Unsupported | None) -> None:
     node.meta[_REFUSAL] = refusal
+
+
+def long_sizes_of(node: onnx_ir.Node) -> dict[Dim, Dim]:
+    """The formulas behind the symbols that stand for its results' unwieldy sizes."""
+    sizes: dict[Dim, Dim] = node.meta.setdefault(_LONG_SIZES, {})
+    return sizes
 
 
 def constant_fact(tensor: onnx_ir.TensorProtocol) -> Fact:

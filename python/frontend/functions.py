@@ -36,6 +36,8 @@ def body_of(op: Op, model: onnx_ir.Model) -> onnx_ir.Graph | None:
             return None
         function.opset_imports.update(model.opset_imports)
         functions = [function]
+        # A body has its graphs written into it already, and the inliner refuses to pass them.
+        attributes = {k: v for k, v in attributes.items() if v.type != onnx_ir.AttributeType.GRAPH}
         for name, declared in schema.attributes.items():
             if name not in attributes and declared.default_value.type:
                 attributes[name] = onnx_ir.serde.deserialize_attribute(declared.default_value)

@@ -16,6 +16,7 @@ from kpad.frontend.facts import (
     Unsupported,
     constant_fact,
     fact_of,
+    long_sizes_of,
     refusal_of,
     set_fact,
     set_refusal,
@@ -124,6 +125,7 @@ class Inference:
         node = op.node
         if node.op_identifier() == ("", "Constant", ""):
             return [constant_fact(constant_node_tensor(node))]
+        long_sizes_of(node).clear()
         outputs = tuple(bool(value.name) for value in node.outputs)
         key = (node.op_identifier(), attribute_key(node), outputs, *map(_fact_key, op.facts))
         typed = self._known.get(key)
@@ -174,7 +176,9 @@ class Inference:
     def _checked(self, op: Op, shape: Any) -> tuple[Dim, ...]:
         if any(isinstance(dim, int) and dim < 0 for dim in shape):
             raise op.error(f"its result would have the shape {list(shape)}")
-        return tuple(dim if len(str(dim)) < _MAX_DIM_TEXT else op.fresh() for dim in shape)
+        names = {dim: op.fresh() for dim in shape if len(str(dim)) >= _MAX_DIM_TEXT}
+        long_sizes_of(op.node).update({name: dim for dim, name in names.items()})
+        return tuple(names.get(dim, dim) for dim in shape)
 
     def _ask_onnx(self, op: Op, schema: onnx.defs.OpSchema) -> list[Any]:
         """Checks the node and gives each output's tensor type, or None."""

@@ -159,7 +159,20 @@ def _grid_sample(edit: _Edit) -> None:
 
 
 def _scan(edit: _Edit) -> None:
-    raise node_error(edit.node, "Scan is not supported before opset 9")
+    """Its inputs once had a batch axis first, which becomes an outer Scan over all of them."""
+    node, names = edit.node, edit.names
+    if not node.inputs or node.inputs[0] is not None:
+        raise node_error(node, "a Scan of opset 8 must not have sequence lengths")
+    given = node.inputs[1:]
+    samples = [onnx_ir.Value(name=names.fresh(f"{node.name}/sample")) for _ in given]
+    results = [onnx_ir.Value(name=names.fresh(f"{node.name}/result")) for _ in node.outputs]
+    settings = {name: edit.take(name) for name in ("body", "num_scan_inputs")}
+    settings["scan_input_directions"] = edit.take("directions")
+    inner = onnx_ir.node("Scan", samples, settings, outputs=results, name=names.fresh(node.name))
+    edit.set(body=onnx_ir.Graph(samples, results, nodes=[inner]), num_scan_inputs=len(given))
+    node.resize_inputs(len(given))
+    for position, value in enumerate(given):
+        edit.set_input(position, value)
 
 
 def _moves(*names: str) -> Callable[[_Edit], None]:

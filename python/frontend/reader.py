@@ -59,22 +59,34 @@ def external_files(source: Path | onnx.ModelProto) -> list[Path]:
         proto = _parse(source)
     except (Error, OSError):
         return []
-    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
     files = {
         source.parent / entry.value
-        for tensor in (*proto.graph.initializer, *_tensors_in(nodes))
+        for tensor in _tensors_in(proto)
         for entry in tensor.external_data
         if entry.key == "location" and isinstance(entry.value, str)
     }
     return sorted(filter(os.path.isfile, files))
 
 
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in (attribute for node in nodes for attribute in node.attribute):
+def _nodes_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their bodies."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.type == attribute.GRAPH:
+                yield from _nodes_in(attribute.g.node)
+
+
+def _tensors_in(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from proto.graph.initializer
+    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    attributes = [attribute for node in _nodes_in(nodes) for attribute in node.attribute]
+    defaults = [attribute for function in proto.functions for attribute in function.attribute_proto]
+    for attribute in (*attributes, *defaults):
         if attribute.type == attribute.TENSOR:
             yield attribute.t
         elif attribute.type == attribute.GRAPH:
-            yield from (*attribute.g.initializer, *_tensors_in(attribute.g.node))
+            yield from attribute.g.initializer
 
 
 def _parse(path: Path) -> onnx.ModelProto:
@@ -124,12 +136,12 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> onnx_ir.Model:
     for node in (node for body in graph.subgraphs() for node in body):
         if not node.name and node.outputs:
             node.name = f"{node.op_type}:{node.outputs[0].name}"
+    inline_functions(model)
     Storage(path).attach(model, proto)
     if proto.ir_version < 4:  # then every initializer had to be listed as an input
         inputs = [value for value in graph.inputs if not value.is_initializer()]
         graph.inputs.clear()
         graph.inputs.extend(inputs)
-    inline_functions(model)
     _check_graph(model)
     check_inputs(graph)
     upgrade(model)
@@ -165,8 +177,8 @@ def _check_header(proto: onnx.ModelProto) -> None:
         raise Error("not an ONNX model, or a truncated one: it imports no opset")
     if not proto.graph.output:
         raise Error("the model has no outputs")
-    if len(proto.graph.node) > MAX_NODES:
-        raise Error(f"the model has {len(proto.graph.node)} nodes; the limit is {MAX_NODES}")
+    if (count := sum(1 for _ in _nodes_in(proto.graph.node))) > MAX_NODES:
+        raise Error(f"the model has {count} nodes; the limit is {MAX_NODES}")
 
 
 def _check_graph(model: onnx_ir.Model) -> None:

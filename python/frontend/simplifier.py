@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir
 
 from kpad.frontend import geometry
+from kpad.frontend.appends import stack_one_list
 from kpad.frontend.constants import add_initializer, is_constant
 from kpad.frontend.control_flow import CONTROL_FLOW, ControlFlow
 from kpad.frontend.definitions import DEFINITIONS, apply_definition
@@ -90,6 +91,8 @@ class _Sweep:
             op = self._inference.op(node)
         if op.kind == "If" and op.fact(0).tensor is not None:
             self._splice(node, op.attr("then_branch" if op.array(0).all() else "else_branch"))
+            return
+        if op.kind == "Loop" and stack_one_list(node, self._names):
             return
         if op.kind in CONTROL_FLOW:
             facts = ControlFlow(op, self._inference, self._simplify_body).results()

@@ -19,7 +19,10 @@ class Storage:
         self._files: dict[str, Array] = {}
 
     def attach(self, model: onnx_ir.Model, proto: onnx.ModelProto) -> None:
-        """Swaps every tensor for one that is checked and cannot write to `proto`."""
+        """Swaps every tensor for one that is checked and cannot write to `proto`.
+
+        Functions must have been inlined, so that no tensor hides in one.
+        """
         if proto.graph.sparse_initializer:
             name = proto.graph.sparse_initializer[0].values.name
             raise Error(f"tensor '{name}' is sparse, which is not supported")
@@ -27,16 +30,17 @@ class Storage:
             for value in graph.initializers.values():
                 if value.const_value is not None:
                     value.const_value = self._checked(value.const_value, value.name)
-        for graph in [model.graph, *(function.graph for function in model.functions.values())]:
-            for node in graph.all_nodes():
-                for name, attribute in list(node.attributes.items()):
-                    if attribute.type == onnx_ir.AttributeType.TENSOR and not attribute.is_ref():
-                        tensor = self._checked(attribute.value, node.name)
-                        node.attributes[name] = onnx_ir.AttrTensor(name, tensor)
+        for node in model.graph.all_nodes():
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == onnx_ir.AttributeType.TENSOR and not attribute.is_ref():
+                    tensor = self._checked(attribute.value, node.name)
+                    node.attributes[name] = onnx_ir.AttrTensor(name, tensor)
 
     def _checked(self, tensor: onnx_ir.TensorProtocol, name: str | None) -> onnx_ir.TensorProtocol:
         try:
             if tensor.dtype == onnx_ir.DataType.STRING:
+                if isinstance(tensor, onnx_ir.ExternalTensor):
+                    raise Error("strings cannot be external data")
                 return tensor
             if min(tensor.shape.numpy(), default=0) < 0:
                 raise Error(f"its shape is {tensor.shape}")

@@ -116,9 +116,13 @@ def remainder(a: Scalar, b: Scalar) -> Scalar:
 
 def modulo(a: Scalar, b: Scalar) -> Scalar:
     """With the sign of the divisor."""
-    rest = remainder(a, b)
+    return floored(remainder(a, b), b)
+
+
+def floored(rest: Scalar, b: Scalar) -> Scalar:
+    """Gives a remainder the sign of its divisor."""
     result = (rest.differs(0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
-    return rest.equals(0).select(rest.copysign(b), result) if a.is_float else result
+    return rest.equals(0).select(rest.copysign(b), result) if b.is_float else result
 
 
 def whole_power(x: Scalar, exponent: int) -> Scalar:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import ChainMap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -12,7 +12,8 @@ from iree.compiler.dialects import func
 
 import kpad.lowering.ops  # noqa: F401
 from kpad.errors import Error
-from kpad.frontend.facts import Fact, Op, Unsupported, fact_of, refusal_of
+from kpad.frontend.accuracy import avoid_roundings
+from kpad.frontend.facts import Fact, Op, Unsupported, fact_of, long_sizes_of, refusal_of
 from kpad.frontend.graphs import describe, is_used, subgraphs
 from kpad.frontend.least_sizes import least_sizes_of
 from kpad.frontend.ordering import order_for_memory
@@ -44,10 +45,10 @@ def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
     """Inlines and simplifies `model` in place on the way."""
     simplify(model, expand=_has_no_rule)
     graph = model.graph
+    if avoid_roundings(graph):
+        simplify(model, expand=_has_no_rule)
     order_for_memory(graph)
-    for value in graph.inputs:
-        if value.dtype not in SUPPORTED:
-            raise Error(f"input '{value.name}' has the type {value.dtype}, which is not supported")
+    _check_input_types(graph)
     with context, ir.Location.name(ENTRY):
         module = ir.Module.create()
         inputs = [_type_of(fact_of(value)) for value in graph.inputs]
@@ -66,6 +67,19 @@ def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
         except ir.MLIRError as error:
             raise Error(f"the model's shapes or types are inconsistent: {error}") from error
     return Lowered(module, signature_of(graph, weights), weights)
+
+
+def _check_input_types(graph: onnx_ir.Graph) -> None:
+    """Nothing can be lowered without the inputs, but the kinds of the nodes can still be judged."""
+    causes = [
+        f"input '{value.name}' has the type {value.dtype}, which is not supported"
+        for value in graph.inputs
+        if value.dtype not in SUPPORTED
+    ]
+    if causes:
+        if refused := _unknown_kinds(graph.all_nodes()):
+            causes.append(str(list_refusals(graph, refused)))
+        raise Error("\n".join(causes))
 
 
 def _has_no_rule(op: Op) -> bool:
@@ -161,9 +175,9 @@ class _GraphLowering:
 
     def _refuse_unknown_kinds(self, node: onnx_ir.Node) -> None:
         """What can be said of a node whose inputs are not known, and of the nodes inside it."""
-        for each in (node, *(inner for body in subgraphs(node) for inner in body.all_nodes())):
-            if not is_known_kind(each.domain, each.op_type):
-                self._refused.setdefault(each, _unknown_kind(each))
+        inside = (inner for body in subgraphs(node) for inner in body.all_nodes())
+        for each, cause in _unknown_kinds([node, *inside]).items():
+            self._refused.setdefault(each, cause)
 
     def _result(self, value: onnx_ir.Value) -> ir.Value:
         producer = value.producer()
@@ -195,6 +209,10 @@ class _GraphLowering:
         for fact in facts:
             if fact.dtype not in SUPPORTED and fact.dtype is not None:
                 raise Unsupported(f"the type {fact.dtype} is not supported")
+        for name, size in long_sizes_of(node).items():
+            if sizes.are_bound([size]):
+                sizes.require_at_most(0, size, "its input is too small")
+                sizes.bind(name, sizes.value(size))
         for fact in facts:
             for axis, dim in enumerate(fact.shape or ()):
                 sizes.require_at_most(0, dim, f"its input is too small on axis {axis}")
@@ -239,6 +257,10 @@ class _GraphLowering:
                 sizes.bind(name, sizes.value(dim))
         self._tensors[value] = views.retype(self.builder, result, shape)
         self.bind_parts(value)
+
+
+def _unknown_kinds(nodes: Iterable[onnx_ir.Node]) -> dict[onnx_ir.Node, Unsupported]:
+    return {n: _unknown_kind(n) for n in nodes if not is_known_kind(n.domain, n.op_type)}
 
 
 def _unknown_kind(node: onnx_ir.Node) -> Unsupported:

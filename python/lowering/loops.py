@@ -1,6 +1,7 @@
 """Branches and loops around whole tensor ops, which the host runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from iree.compiler import ir
@@ -46,6 +47,8 @@ def repeat(
     `after` beyond the state are the step's other results, stacked along a new first axis.
     """
     stacks = after[len(initial) :]
+    if not all(b.sizes.are_bound(stack.shape) for stack in stacks):
+        _measure_rows(b, iteration, count, lambda: step(list(initial))[len(initial) :], stacks)
     inside = [*inside, *stacks]
     starts = [*initial, *(_blank(b, x) for x in stacks)]
     size = b.sizes.value
@@ -55,14 +58,37 @@ def repeat(
         state = _tensors(b, op.inner_iter_args, inside)
         results = list(step(state[: len(initial)]))
         for place, stack in enumerate(state[len(initial) :], len(initial)):
+            cause = "a scan output's shape changes from one iteration to the next"
+            row = views.conform(b, results[place], stack.shape[1:], cause)
             if 0 in stack.shape:
                 results[place] = stack
                 continue
-            row = views.reshape(b, results[place], (1, *stack.shape[1:]))
-            results[place] = views.insert(b, stack, row, 0, iteration)
+            row = views.reshape(b, row, (1, *row.shape))
+            results[place] = views.insert(b, _on_device(b, stack), row, 0, iteration)
         values = _values(b, results[: len(inside)], inside)
     scf.YieldOp(values, ip=ir.InsertionPoint(op.body))
     return _tensors(b, op.results, after)
+
+
+def _measure_rows(
+    b: Builder,
+    iteration: Dim,
+    count: Dim,
+    first_rows: Callable[[], Sequence[Tensor]],
+    stacks: Sequence[Tensor],
+) -> None:
+    """Takes the sizes of what is stacked from the first iteration, or 0 if there is none."""
+
+    def sizes_only(shapes: Iterable[Sequence[Dim]]) -> list[Tensor]:
+        return [filled(0, INDEX, (0, *shape)) for shape in shapes]
+
+    def measure() -> list[Tensor]:
+        b.sizes.bind(iteration, b.sizes.value(0))
+        return sizes_only(row.shape for row in first_rows()[: len(stacks)])
+
+    shapes = [stack.shape[1:] for stack in stacks]
+    nothing = sizes_only([size if b.sizes.are_bound([size]) else 0 for size in s] for s in shapes)
+    branch(b, b.sizes.scalar(count) > 0, [measure, lambda: nothing], sizes_only(shapes))
 
 
 def repeat_while(
@@ -96,6 +122,12 @@ def repeat_while(
 
 def read_only_element(b: Builder, x: Tensor) -> Scalar:
     return b.read(views.reshape(b, x, ()), [])
+
+
+def _on_device(b: Builder, x: Tensor) -> Tensor:
+    """Unless told where a carried tensor is, IREE copies all of it there in every iteration."""
+    device = ir.Attribute.parse("#hal.device.promise<@__device_0>")
+    return replace(x, value=flow.tensor_barrier(x.value, b.dynamic(x.shape), device))
 
 
 def _blank(b: Builder, like: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from frontend.rewriting import simplified
+from onnx.reference import ReferenceEvaluator
 from onnx_text import check, parse
 
 X = "float[N,S,8] x, float[8] B"
@@ -94,3 +95,35 @@ def test_grouped_queries_with_a_window(step):
 
 def test_grouped_queries_compile():
     check(vendor_model(GROUPED.replace("SETTINGS", "scale = 0.1")), *STEPS, tolerance=1e-4)
+
+
+def in_domain(text, domain, opset=20):
+    model = parse(text.replace("own.", "com.microsoft."), opset)
+    model.opset_import[1].domain = domain
+    for node in model.graph.node:
+        node.domain = node.domain and domain
+    return model
+
+
+def test_preprocessing():
+    text = """float[N,4] x, float[4] v, int64[2] i { y1 = own.Binarizer <threshold = 0.5> (x)
+        y2 = own.Scaler <offset = [1.0, 0.0, -1.0, 2.0], scale = [1.0, 2.0, 3.0, 4.0]> (x)
+        y3 = own.ArrayFeatureExtractor(x, i) y4 = own.ArrayFeatureExtractor(v, i) }"""
+    assert not [kind for kind in simplified(in_domain(text, "ai.onnx.ml")) if "." in kind]
+    old = """float[N,2,3,3] x => float[N,2,3,3] y { a = Affine <alpha = 2.0, beta = 0.5> (x)
+        y = ImageScaler <scale = 0.25, bias = [1.0, -1.0]> (a) }"""
+    assert set(simplified(parse(old, opset=7))) == {"Add", "Identity", "Mul"}
+
+
+def test_optimizers():
+    text = """float Var, int64 t, float[3] x, float[3] g, float[3] v { h = Abs(v)
+        a1, a2 = own.Momentum <alpha = 0.9, beta = 0.5, mode = "nesterov", norm_coefficient = 0.1>
+            (Var, t, x, g, v)
+        b1, b2, b3, b4 = own.Adagrad <decay_factor = 0.1, epsilon = 0.01> (Var, t, x, v, g, x, h, h)
+        c1, c2, c3 = own.Adam <alpha = 0.8, beta = 0.6, norm_coefficient_post = 0.1>
+            (Var, t, x, g, v, h) }"""
+
+    def reference(model, feeds):
+        return [np.float32(y) for y in ReferenceEvaluator(model).run(None, feeds)]
+
+    check(in_domain(text, "ai.onnx.preview.training"), {"t": 0}, {"t": 3}, reference=reference)

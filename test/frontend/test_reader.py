@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 from onnx_text import parse
 
 import kpad
-from kpad.frontend import constant_of, external_files, fix_shapes, read_model
+from kpad.frontend import constant_of, external_files, fix_shapes, read_model, simplify
 
 WEIGHT = np.arange(400, dtype=np.float32).reshape(20, 20)
 
@@ -60,6 +60,27 @@ def test_external_data_cannot_leave_the_folder(external, tmp_path, location):
     external.write_bytes(proto.SerializeToString())
     with pytest.raises(kpad.Error, match="outside the model's folder"):
         read_model(external)
+
+
+@pytest.mark.parametrize("place", ["default", "branch"])
+def test_external_data_inside_a_function(tmp_path, place):
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20, "own" : 1]>
+        main (bool c) => (float[1] y) { y = own.Pick(c) }
+        <domain: "own", opset_import: ["" : 20]> Pick <given: tensor = float[1] {0}> (c) => (y) {
+            y = If(c) <then_branch = a () => (p) { p = Constant <value: tensor = @given> () },
+                       else_branch = b () => (q) <float[1] w = {0}> { q = Neg(w) }> }""")
+    [function], path = model.functions, tmp_path / "model" / "m.onnx"
+    branch = function.node[0].attribute[1].g
+    tensor = function.attribute_proto[0].t if place == "default" else branch.initializer[0]
+    tensor.ClearField("float_data")
+    tensor.data_location = tensor.EXTERNAL
+    tensor.external_data.add(key="location", value="../w.bin")
+    (tmp_path / "w.bin").write_bytes(bytes(4))
+    path.parent.mkdir()
+    path.write_bytes(model.SerializeToString())
+    assert len(external_files(path)) == 1
+    with pytest.raises(kpad.Error, match="outside the model's folder"):
+        read_model(path)
 
 
 @pytest.mark.parametrize(("version", "inputs"), [(3, ["x"]), (4, ["x", "w"])])
@@ -115,6 +136,27 @@ def test_limits():
             else_branch = b () => (z{i}) {{ z{i} = Abs(x) }}>"""
     with pytest.raises(kpad.Error, match="nested more than 16 deep"):
         read_model(parse(f"bool c, float x {{ {body} }}"))
+
+
+def test_the_limit_on_nodes_counts_bodies_and_calls(monkeypatch):
+    monkeypatch.setattr("kpad.frontend.reader.MAX_NODES", 2)
+    branches = "then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Abs(x) }"
+    with pytest.raises(kpad.Error, match="has 3 nodes; the limit is 2"):
+        read_model(parse(f"bool c, float x {{ y = If(c) <{branches}> }}"))
+    with pytest.raises(kpad.Error, match="expand past 2 nodes"):
+        read_model(with_function("s = Abs(a) n = Neg(s) b = Exp(n)"))
+
+
+@pytest.mark.parametrize(("rows", "left"), [(4096, ["Identity"]), (4097, ["Expand"])])
+def test_the_limit_on_folded_constants(rows, left):
+    model = read_model(parse(f"float x {{ y = Expand(w, [{rows}, 4096]) }}", w=np.arange(4096)))
+    simplify(model)
+    assert [node.op_type for node in model.graph] == left
+
+
+def test_the_limit_on_elements():
+    with pytest.raises(kpad.Error, match=f"'y' has {2**49} elements; the limit is {2**48}"):
+        kpad.compile(parse(f"float x {{ y = Expand(x, [{2**48}, 2]) }}"))
 
 
 def test_fixing_a_named_dim_fixes_it_everywhere():

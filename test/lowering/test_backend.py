@@ -13,24 +13,17 @@ from onnx_text import parse
 import kpad.backend
 
 SAMPLE_SIZE = 60
-# docs/operators.md says how kpad differs from what these expect.
-KNOWN_DIFFERENCES = ("count_include_pad_is_1_ceil_mode_is_True", "logsoftmax_small_log_probability")
 
 
 def test_a_sample_of_the_node_tests():
     tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "node_tests.py"))
     plain = [case for _, case in sorted(tool["cases"]().items()) if tool["is_plain"](case)]
     sample = random.Random(0).sample(plain, SAMPLE_SIZE)
-    outcomes = {
-        case.name: outcome
-        for batch in tool["batches"](sample)
-        for case, outcome in zip(batch, tool["check"]("kpad", batch), strict=True)
-    }
-    failures = {name: outcome for name, outcome in outcomes.items() if outcome[0] != "passed"}
-    for name, (kind, cause) in failures.items():
-        is_known = kind == "wrong" and any(known in name for known in KNOWN_DIFFERENCES)
-        assert kind == "refused" or is_known, (name, cause)
-    assert len(failures) <= 0.05 * SAMPLE_SIZE, failures
+    accepted = [case for case in sample if not tool["refusal_of"](case)]
+    assert len(accepted) >= 0.95 * SAMPLE_SIZE
+    for batch in tool["batches"](accepted):
+        for case, (outcome, details) in zip(batch, tool["check"]("kpad", batch), strict=True):
+            assert outcome == "passed", (case.name, details)
 
 
 def test_an_input_that_must_be_a_constant_is_compiled_in():

@@ -1,7 +1,7 @@
 """If, Loop, Scan, and sequences inside a graph."""
 
 import pytest
-from onnx_text import check, parse
+from onnx_text import check, inputs_for, parse
 
 import kpad
 
@@ -79,3 +79,44 @@ def test_updates_in_a_loop_leave_its_initial_values_alone():
             s = ScatterND(p, at, u) t = ScatterND <reduction = "add"> (q, at, v) }>
         y = Sub(a, r) }""")
     check(model, {"n": 2}, {"n": 0})
+
+
+def test_a_scan_output_whose_shape_only_the_iterations_tell():
+    model = parse("""int64 n, int64[1] growth, float[S,2] x { y = Loop(n, "") <
+        body = step (int64 i, bool going) => (bool on, float[?,2] rows) { on = Identity(going)
+            at = Unsqueeze(i, [0]) more = Mul(at, growth) last = Add(at, more) end = Add(last, [2])
+            rows = Slice(x, at, end) }> }""")
+    compiled = check(model, {"n": 4, "growth": [0]}, {"n": 1, "growth": [1]})
+    feeds = inputs_for(model) | {"n": 2, "growth": [1]}
+    with pytest.raises(kpad.Error, match=r"Loop:y.*shape changes from one iteration to the next"):
+        compiled.run(None, feeds)
+    assert compiled.run(None, feeds | {"n": 0})[0].shape == (0, 0, 2)
+
+
+def test_lists_that_a_loop_appends_to():
+    model = parse("""int64 n, float[N,4] x { none = SequenceEmpty()
+        first, last, second = Loop(n, "", none, x, none) <
+            body = step (int64 i, bool going, seq(float) a, float[N,4] h, seq(float) b)
+                => (bool on, seq(float) c, float[N,4] g, seq(float) d) {
+            on = Identity(going) g = Tanh(h) c = SequenceInsert(a, g) d = SequenceInsert(b, h) }>
+        y1 = ConcatFromSequence <axis = -2, new_axis = 1> (first)
+        y2 = ConcatFromSequence <axis = 0> (second)
+        y3 = ConcatFromSequence <axis = -1> (second) }""")
+    check(model, {"n": 4}, {"n": 1, "N": 1})
+
+
+def test_the_batched_scan_of_opset_8():
+    text = """float[N,2] first, float[N,S,2] x => float[N,2] last, float[N,S,2] all {
+        last, all = Scan("", first, x) <num_scan_inputs = 1, directions = [1],
+            body = step (float[2] s, float[2] p) => (float[2] t, float[2] u) {
+                t = Sub(p, s) u = Neg(t) }> }"""
+    check(parse(text, opset=8))
+
+
+def test_two_loops_that_do_not_depend_on_each_other():
+    loop = """{0}n = Cast <to = 7> ({0}) {0}c = Greater({0}, 0.0)
+        {0}last, {0}all = Loop({0}n, {0}c, {0})
+        <body = step (int64 i, bool going, float h) => (bool on, float g, float s) {{
+            on = Identity(going) g = Add(h, {0}) s = Identity(h) }}> {0}y = Neg({0}all)"""
+    model = parse(f"float a, float b {{ {loop.format('a')} {loop.format('b')} }}")
+    check(model, {"a": 2, "b": 3}, {"a": 0, "b": 1})

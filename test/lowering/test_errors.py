@@ -35,6 +35,12 @@ def test_every_unsupported_node_is_listed_at_once():
         ("float[2,8] a { y = Gather(a, 2) }", "index 2 is out of range"),
         ("float[1,3,8,8] x, float[4,2,3,3] W { y = Conv(x, W) }", "Conv:y"),
         ("string[2] a { y = Identity(a) }", "input 'a' has the type STRING"),
+        ("string[2] a { y = StringConcat(a, a) }", "(?s)STRING.*StringConcat:y"),
+        (
+            """float[1,1,8] x { y = AveragePool <kernel_shape = [2], dilations = [2], strides = [2],
+                ceil_mode = 1, count_include_pad = 1> (x) }""",
+            "AveragePool:y.*disagree",
+        ),
     ],
 )
 def test_an_inconsistent_model(text, message):

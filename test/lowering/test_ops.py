@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx_text import check, parse
+from onnx_text import check, inputs_for, parse
 
 import kpad
 
@@ -183,3 +183,43 @@ def test_tiny_log_probabilities_and_integer_means():
     y, z = kpad.compile(model).run(None, {"x": [[20, 0], [0, 3]]})
     np.testing.assert_allclose(y[0], [-np.exp(-20), -20], rtol=1e-5)
     assert z.tolist() == [[20, 0], [-3, 1]]
+
+
+def test_a_written_out_log_softmax_keeps_tiny_probabilities():
+    model = parse("""float[2,2] x { m = ReduceMax(x, [0]) d = Sub(x, m) e = Exp(d)
+        s = ReduceSum(e, [0]) l = Log(s) y = Sub(d, l) other = Sub(x, l) }""")
+    x = np.array([[20, 0], [0, 3]], np.float64)
+    y, other = kpad.compile(model).run(None, {"x": x.astype("f")})
+    np.testing.assert_allclose(y, x - np.logaddexp(*x), rtol=1e-5)
+    np.testing.assert_allclose(other, x - np.logaddexp(*x) + x.max(0), atol=1e-6)
+
+
+def test_float16_probabilities_are_not_rounded_before_they_weigh():
+    model = parse("float16[50,3] x, float16[3,8] v { p = Softmax(x) y = MatMul(p, v) }")
+    feeds = inputs_for(model)
+    powers = np.exp(feeds["x"].astype(np.float64))
+    exact = powers / powers.sum(1, keepdims=True) @ feeds["v"]
+    np.testing.assert_allclose(kpad.compile(model).run(None, feeds)[0], exact, 2**-11, 1e-6)
+
+
+def test_the_remainder_of_float64_is_exact():
+    model = parse(
+        "double[N,1] a, double[S] b { y = Mod <fmod = 1> (a, b) z = Mod(a, b) }", opset=29
+    )
+    b = np.array([0.1, -3, 1e-300, 1.7e308, 0, -0.0, np.inf, np.nan, 6, -1e200])
+    results = kpad.compile(model).run(None, {"a": b[:, None], "b": b})
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(results, [np.fmod(b[:, None], b), np.mod(b[:, None], b)])
+
+
+def test_a_negative_pad_that_reaches_into_the_other():
+    compiled = kpad.compile(parse("float[3] x, int64[2] pads { y = Pad(x, pads, 9.0) }"))
+    for pads, expected in [([-4, 2], [9]), ([3, -4], [9, 9]), ([-2, 1], [3, 9]), ([-3, 0], [])]:
+        assert compiled.run(None, {"x": [1, 2, 3], "pads": pads})[0].tolist() == expected
+    with pytest.raises(kpad.Error, match="Pad:y"):
+        compiled.run(None, {"x": [1, 2, 3], "pads": [-5, 1]})
+
+
+def test_sizes_whose_formulas_are_too_long_to_keep(monkeypatch):
+    monkeypatch.setattr("kpad.frontend.inference._MAX_DIM_TEXT", 12)
+    check(parse("float[N] a, float[S] b { c = Add(a, b) y = Tile(c, [2]) }"), {"N": 1}, {"N": 5})

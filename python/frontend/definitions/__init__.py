@@ -1,6 +1,13 @@
 """Ops that are replaced by standard tensor ops while the graph is simplified."""
 
-from kpad.frontend.definitions import attention, containers, contrib, quantized  # noqa: F401
+from kpad.frontend.definitions import (  # noqa: F401
+    attention,
+    containers,
+    contrib,
+    optimizers,
+    preprocessing,
+    quantized,
+)
 from kpad.frontend.definitions.builder import DEFINITIONS, apply_definition
 
 __all__ = ["DEFINITIONS", "apply_definition"]

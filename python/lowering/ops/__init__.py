@@ -14,6 +14,7 @@ from kpad.lowering.ops import (  # noqa: F401
     quantization,
     recurrent,
     reductions,
+    remainder,
     resize,
     sampling,
     scatters,

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
-from kpad.frontend.facts import Unsupported
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Body, Builder
 from kpad.lowering.rules import Call, lowers
@@ -103,12 +102,6 @@ def _shift(op: Call, x: Scalar, count: Scalar) -> Scalar:
     return ((count >= 0) & (count < bits)).select(x << count if is_left else x >> count, overflow)
 
 
-def _mod(op: Call, a: Scalar, b: Scalar) -> Scalar:
-    if a.dtype == F64:
-        raise Unsupported("the remainder of float64 values is not supported")
-    return f.remainder(a, b) if op.attr("fmod", 0) else f.modulo(a, b)
-
-
 _WITH_ATTRIBUTES: dict[str, Callable[..., Scalar]] = {
     "BitShift": _shift,
     "Celu": _celu,
@@ -117,7 +110,6 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Scalar]] = {
     "HardSigmoid": lambda op, x: (x * op.attr("alpha", 0.2) + op.attr("beta", 0.5)).clamp(0, 1),
     "IsInf": _is_inf,
     "LeakyRelu": lambda op, x: (x < 0).select(x * op.attr("alpha", 0.01), x),
-    "Mod": _mod,
     "Selu": _selu,
     "Swish": lambda op, x: x * f.sigmoid(x * op.attr("alpha", 1.0)),
     "ThresholdedRelu": lambda op, x: (x > op.attr("alpha", 1.0)).select(x, 0),

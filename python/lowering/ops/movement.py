@@ -13,7 +13,7 @@ from kpad.lowering.builder import Builder
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import BOOL, F64, I64, INDEX, Scalar
 from kpad.lowering.tensors import Tensor, filled, natural
-from kpad.symbolic import Dim, maximum, minimum, total
+from kpad.symbolic import Dim, is_nonnegative, maximum, minimum, total
 
 
 @lowers("Dropout", "Identity")
@@ -129,12 +129,17 @@ def _split(b: Builder, op: Call) -> list[Tensor]:
 def _pad(b: Builder, op: Call) -> Tensor:
     x, amounts, mode = op[0], geometry.pad_amounts(op), op.attr("mode", "constant")
     spans = []
-    for size, (low, high) in zip(x.shape, amounts, strict=True):
-        start = maximum(-low, 0)
-        spans.append(Span(start, size - start - maximum(-high, 0)))
-        b.sizes.require_at_most(0, spans[-1].size, "its negative pads remove more than the axis")
+    for axis, (size, (low, high)) in enumerate(zip(x.shape, amounts, strict=True)):
+        start, before, after = maximum(-low, 0), maximum(low, 0), maximum(high, 0)
+        kept = size - start - maximum(-high, 0)
+        if before + after != 0 and not is_nonnegative(kept):
+            # A negative pad may reach through the data into what the other side adds.
+            start, kept = minimum(start, size), maximum(kept, 0)
+            before = minimum(before, size + low + high)
+            after = size + low + high - kept - before
+        spans.append(Span(start, kept))
+        amounts[axis] = (before, after)
     x = views.take(b, x, spans)
-    amounts = [(maximum(low, 0), maximum(high, 0)) for low, high in amounts]
     if mode == "constant":
         has_filler = op.has(2) and op.fact(2).size != 0
         return views.pad(b, x, amounts, op[2] if has_filler else filled(0, x.dtype))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx_ir import DataType
 
+from kpad.frontend.facts import Unsupported
 from kpad.frontend.geometry import Window, windows
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Body, Builder
@@ -22,7 +23,7 @@ from kpad.lowering.scalars import (
 )
 from kpad.lowering.tensors import Tensor, channels_last, filled, natural
 from kpad.lowering.views import conform, permute, reshape
-from kpad.symbolic import product
+from kpad.symbolic import Dim, is_at_most, product
 
 
 def _slide(
@@ -84,8 +85,13 @@ def _max_pool(b: Builder, op: Call) -> list[Tensor]:
 @lowers("AveragePool")
 def _average_pool(b: Builder, op: Call) -> Tensor:
     x, spatial, size = op[0], windows(op), b.sizes.scalar
-    total = _slide(b, x, spatial, working_type(x.dtype), lambda e, s: s + e.widened(), 0)
     with_pads = op.attr("count_include_pad", 0)
+    if with_pads and op.attr("ceil_mode", 0) and any(map(_is_disputed, x.shape[2:], spatial)):
+        raise Unsupported(
+            "ONNX and ONNX Runtime disagree on how count_include_pad counts "
+            "a dilated window that ceil_mode takes past the padding"
+        )
+    total = _slide(b, x, spatial, working_type(x.dtype), lambda e, s: s + e.widened(), 0)
     has_pads = any(window.before != 0 or window.after != 0 for window in spatial)
     if not op.attr("ceil_mode", 0) and (with_pads or not has_pads):
         taps = product(window.size for window in spatial)
@@ -105,6 +111,12 @@ def _average_pool(b: Builder, op: Call) -> Tensor:
         return element / count.max(1).to(element.dtype)
 
     return b.generate(total.shape, x.dtype, average, total.layout, [(total, natural(x.rank))])
+
+
+def _is_disputed(length: Dim, window: Window) -> bool:
+    """Without dilation PyTorch settles it: what lies past the padding is not counted."""
+    reach = (window.count - 1) * window.stride + window.extent
+    return window.dilation > 1 and not is_at_most(reach, window.before + length + window.after)
 
 
 @lowers("LpPool")
