@@ -1,8 +1,13 @@
-# Nothing in kpad is compiled. This file gives CMake users the lit suite:
+# Nothing in kpad is compiled. This file gives CMake users kpad_add_model(), and the lit suite:
 #   cmake -B build -DPython3_EXECUTABLE="$PWD/.venv/bin/python"
 #   cmake --build build --target check-kpad
 cmake_minimum_required(VERSION 3.20)
 project(kpad LANGUAGES NONE)
+
+include(cmake/kpadConfig.cmake)
+if(NOT CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  return()  # another project has added this folder, for the function
+endif()
 
 if(NOT Python3_EXECUTABLE AND NOT DEFINED ENV{VIRTUAL_ENV}
    AND EXISTS "${PROJECT_SOURCE_DIR}/.venv/bin/python")

@@ -1,5 +1,7 @@
 """Compiles and runs a model with the installed kpad's commands, in the current folder."""
 
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +31,20 @@ def main() -> None:
     )
     _, [expected] = reference_outputs(block, {"x": x})
     np.testing.assert_allclose(np.load("y.npz")["y"], expected, atol=1e-4)
+    check_c_example()
     print(f"kpad works from {Path(kpad.__file__).parent}")
+
+
+def check_c_example() -> None:
+    """As an outside project, which finds kpad by PATH alone."""
+    shutil.copytree(Path(__file__).parents[1] / "examples" / "c", "example")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for arguments in (["-S", "example", "-B", "build"], ["--build", "build"]):
+        subprocess.run(["cmake", *arguments], env={**os.environ, "PATH": path}, check=True)
+    from_c = subprocess.check_output(["build/classify"], text=True)
+    from_python = subprocess.check_output([sys.executable, "-I", "example/classify.py"], text=True)
+    if not from_c or from_c != from_python:
+        sys.exit(f"the C example printed\n{from_c}and Python printed\n{from_python}")
 
 
 if __name__ == "__main__":

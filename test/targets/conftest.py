@@ -1,0 +1,1 @@
+from cli.conftest import kpad_command  # noqa: F401
