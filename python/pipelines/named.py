@@ -2,6 +2,7 @@
 
 from kpad.kernels.generate import GenerateKernels
 from kpad.passes.base import Padding, Pass
+from kpad.passes.block_dynamic_dims import BlockDynamicDims
 from kpad.passes.choose_storage import ChooseStorage
 from kpad.passes.form_dispatch_regions import FormDispatchRegions
 from kpad.passes.fuse_encodings import FuseEncodings
@@ -13,6 +14,7 @@ from kpad.passes.resolve_encodings import ResolveEncodings
 from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.set_encodings import SetEncodings
 from kpad.passes.settle_encodings import SettleEncodings
+from kpad.passes.use_attention_op import UseAttentionOp
 from kpad.passes.winograd import Winograd
 from kpad.program import Precision
 
@@ -25,6 +27,8 @@ def encoding_passes(
         OutlineWeights(),
         # Its transforms magnify rounding errors.
         *([Winograd(target)] if precision == "f32" else []),
+        UseAttentionOp(target),
+        BlockDynamicDims(target),
         FormDispatchRegions(target),
         SetEncodings(),
         PropagateEncodings(),

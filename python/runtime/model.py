@@ -41,6 +41,11 @@ class Model:
         return self._artifact.signature.outputs
 
     @property
+    def target(self) -> str:
+        """Of several, the one that this machine uses."""
+        return self._artifact.target
+
+    @property
     def threads(self) -> int:
         return self._threads
 

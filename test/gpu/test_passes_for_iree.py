@@ -1,0 +1,61 @@
+"""The rewrites for AMD's GPUs, run on the CPU."""
+
+import numpy as np
+import pytest
+from onnx_text import inputs_for, parse
+from support import assert_close, run_onnxruntime
+
+import kpad
+from kpad.passes.base import Compilation
+from kpad.passes.block_dynamic_dims import BlockDynamicDims
+from kpad.passes.use_attention_op import UseAttentionOp
+from kpad.pipelines.compiler import compile_lowered, read_and_lower
+from kpad.runtime.artifact import write_artifact
+from kpad.targets import find_target
+
+
+@pytest.fixture
+def rewritten(tmp_path):
+    """The IR after a pass, and the model that it compiles to."""
+
+    def rewrite(model, step):
+        lowered = read_and_lower(model)
+        module = lowered.module.operation
+        with module.context, module.location:
+            step.run(module, Compilation(lowered.weights))
+        text = str(module)
+        write_artifact(compile_lowered(lowered, find_target("cpu")), tmp_path / "model.kpad")
+        return text, kpad.load(tmp_path / "model.kpad")
+
+    return rewrite
+
+
+def test_blocked_matmuls_give_the_same_numbers(rewritten):
+    model = parse(
+        """float16[24,K] x, float16[K,40] y, float16[2,M,K] a, float16[2,N,K] b {
+        m = MatMul(x, y) t = Transpose<perm=[0,2,1]>(b) n = MatMul(a, t) }"""
+    )
+    text, compiled = rewritten(model, BlockDynamicDims("rocm"))
+    assert "tensor<24x?x128xf16>" in text
+    assert "tensor<2x?x64x?x64xf32>" in text
+    for m, n, k in ((1, 1, 1), (64, 65, 128), (70, 3, 131)):
+        feeds = inputs_for(model, M=m, N=n, K=k)
+        assert_close(compiled.run(None, feeds), run_onnxruntime(model, feeds), 2e-3)
+
+
+def test_fused_attention_gives_the_same_numbers(rewritten):
+    model = parse(
+        """float[1,2,S,8] q, float[1,2,S,8] k, float[1,2,S,8] v, float[1,1,S,S] bias, bool[S,S] m {
+        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) d = Div(s, 3.0) b = Add(d, bias)
+        w = Softmax(b) y = MatMul(w, v)
+        t2 = Transpose<perm=[0,1,3,2]>(v) s2 = MatMul(k, t2) h = Where(m, s2, -inf) w2 = Softmax(h)
+        n = IsNaN(w2) g = Where(n, 0.0, w2) z = MatMul(g, q) }"""
+    )
+    text, compiled = rewritten(model, UseAttentionOp("rocm"))
+    assert text.count("iree_linalg_ext.attention") == 2
+    assert "linalg.softmax" not in text
+    feeds = inputs_for(model, S=70)
+    feeds["bias"][..., 3, :] = np.finfo(np.float32).min  # an even average
+    feeds["bias"][..., 4, :66] = -np.inf
+    feeds["m"][5] = False
+    assert_close(compiled.run(None, feeds), run_onnxruntime(model, feeds))
