@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir
 
 from kpad.frontend import geometry
@@ -218,7 +219,10 @@ def _reference(op: Op, opset: int) -> Evaluate:
         from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
         feeds = {name: array for name, array in zip(proto.input, arrays, strict=False) if name}
-        return ReferenceEvaluator(proto, opsets={"": opset}).run(None, feeds)
+        # Given a bare node, it would take the newest opset.
+        graph = onnx.GraphProto(node=[proto])
+        wanted = [name for name in proto.output if name]
+        return ReferenceEvaluator(graph, opsets={"": opset}).run(wanted, feeds)
 
     return compute
 

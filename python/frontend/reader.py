@@ -23,6 +23,14 @@ MAX_NODES = 1_000_000  # with functions inlined
 MAX_NESTING = 16  # of If, Loop and Scan
 # ONNX Runtime writes LayerNormalization into opsets from before the standard had it.
 _CHECKED_LATER = ("Constant", "GroupNormalization", "LayerNormalization")
+_OTHER_FORMATS = {
+    **dict.fromkeys(
+        (".ckpt", ".pt", ".pt2", ".pth", ".safetensors"),
+        "load the module in PyTorch and call kpad.compile(module, example_inputs=...)",
+    ),
+    **dict.fromkeys((".h5", ".keras"), "write a SavedModel with model.export(folder)"),
+    ".mlirbc": "give MLIR as text, in a .mlir file",
+}
 _PARSE_ERRORS = (
     message.DecodeError,
     text_format.ParseError,
@@ -108,7 +116,9 @@ def _parse(path: Path) -> onnx.ModelProto:
         return registry.get(form).deserialize_proto(text, onnx.ModelProto())
     except _PARSE_ERRORS as error:
         if form == "protobuf":
-            raise Error("not an ONNX model, or a truncated one") from error
+            advice = _OTHER_FORMATS.get(path.suffix.lower())
+            cause = f"; {advice}" if advice else ", or a truncated one"
+            raise Error(f"not an ONNX model{cause}") from error
         # ONNX's parser reports in bytes.
         detail = error.args[0] if isinstance(error, onnx.parser.ParseError) else str(error)
         detail = detail.decode(errors="replace") if isinstance(detail, bytes) else detail

@@ -264,6 +264,8 @@ def _unknown_kinds(nodes: Iterable[onnx_ir.Node]) -> dict[onnx_ir.Node, Unsuppor
 
 
 def _unknown_kind(node: onnx_ir.Node) -> Unsupported:
+    if is_known_kind(node.domain, node.op_type):
+        return Unsupported("kpad has no lowering for this op with such shapes, types or attributes")
     if node.domain or onnx.defs.has(node.op_type):
         return Unsupported("kpad has no lowering for this op")
     return Unsupported("this is not a standard ONNX op")

@@ -37,3 +37,8 @@ def test_an_upgraded_op(opset, nodes):
 def test_an_old_model_compiles():
     nodes = "s = LogSoftmax <axis = 2> (x) y = Clip <min = -3.0> (s) z = ReduceSum <axes = [0]> (s)"
     check(parse(f"{X} {{ {nodes} }}", opset=7))
+
+
+def test_a_constant_is_folded_by_the_models_own_opset():
+    model = parse("float[8] x { w = HammingWindow(8) y = Mul(x, w) }", opset=17)
+    assert simplified(model) == ["Mul"]

@@ -1,5 +1,7 @@
 """ONNX as it is saved, and files that are not."""
 
+import zipfile
+
 import numpy as np
 import onnx
 import pytest
@@ -33,6 +35,14 @@ def test_text_from_other_systems(model, tmp_path, line_end):
     text = f"# a comment\n{onnx.printer.to_text(model)}".replace("\n", line_end)
     (tmp_path / "M.ONNXTXT").write_bytes(text.encode("utf-8-sig"))
     assert_array_equal(weight_in(tmp_path / "M.ONNXTXT"), WEIGHT)
+
+
+@pytest.mark.parametrize(("name", "advice"), [("m.pt", "example_inputs"), ("m.keras", "export")])
+def test_a_file_of_another_framework(tmp_path, name, advice):
+    with zipfile.ZipFile(tmp_path / name, "w") as archive:
+        archive.writestr("config.json", "{}")
+    with pytest.raises(kpad.Error, match=f"{name}: not an ONNX model; .*{advice}"):
+        read_model(tmp_path / name)
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from kpad.frontend.definitions import (  # noqa: F401
     attention,
     containers,
     contrib,
+    diffusion,
     optimizers,
     preprocessing,
     quantized,

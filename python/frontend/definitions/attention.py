@@ -1,10 +1,12 @@
 """ONNX Runtime's attention ops. Inside, a tensor's axes are (batch, head, position, feature)."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from onnx_ir import DataType, Value
 
+from kpad.frontend.constants import SMALL
 from kpad.frontend.definitions.builder import Definition, defines
 from kpad.frontend.facts import Unsupported
 
@@ -96,11 +98,22 @@ def _attention(g: Definition) -> list[Value]:
     return attention_of_projection(g, projected, mask=3, past=4, bias=g.optional(5))
 
 
+def _attend_to_packed(g: Definition, count: int) -> Value:
+    """Axis 3 of the queries holds all three, or that of the keys holds the values too."""
+    packed = int(g.op.has(1))
+    if len(g.op.shape(packed)) != 5 or g.size(packed, 3) != 3 - packed or g.op.has(3):
+        raise Unsupported("without values it needs a packed input of rank 5, and no bias")
+    size, stacked = g.size(packed, 4), g.Transpose(g[packed], perm=[3, 0, 2, 1, 4])
+    heads = [_split_heads(g, g[0], count, size)] if packed else []
+    heads += [g.Gather(stacked, g.constant(part, np.int64)) for part in range(3 - packed)]
+    return _attend(g, heads, size, mask=4, bias=g.optional(5))
+
+
 @defines("MultiHeadAttention")
 def _multi_head_attention(g: Definition) -> list[Value]:
     count, bias = g.required("num_heads"), g.optional(3)
-    if not g.op.has(2) or len(g.op.shape()) != 3:
-        raise Unsupported("packed queries, keys and values are not supported")
+    if not g.op.has(2):
+        return [_attend_to_packed(g, count)]
     heads, start = [], 0
     for position in range(3):
         x, width = g[position], g.size(position, -1)
@@ -112,6 +125,26 @@ def _multi_head_attention(g: Definition) -> list[Value]:
         heads.append(x)
         start += width
     return [_attend(g, heads, g.size(0, -1) // count, mask=4, bias=g.optional(5)), *heads[1:]]
+
+
+@defines("RelativePositionBias")
+def _relative_position_bias(g: Definition) -> Value:
+    """T5's: near distances have a bucket each, and the buckets of the others grow geometrically."""
+    count, heads, farthest = g.size(0, 0), g.size(0, 1), g.required("max_distance")
+    is_two_sided = g.attr("is_bidirectional", 0)
+    side = count // 2 if is_two_sided else count
+    if not 0 < (exact := side // 2) < farthest <= SMALL:
+        raise g.op.error(f"{count} buckets do not fit a max_distance of {farthest}")
+    offsets = np.arange(-farthest, farthest + 1)  # of the key from the query
+    distances = abs(offsets) if is_two_sided else np.maximum(-offsets, 0)
+    growth = np.log(np.maximum(distances, exact).astype("f") / exact) / math.log(farthest / exact)
+    far = np.minimum(exact + (growth * (side - exact)).astype(int), side - 1)
+    buckets = np.where(distances < exact, distances, far) + (offsets > 0) * (count - side)
+    by_head = g.Reshape(g[0], [heads, count])  # the table is stored by columns
+    by_offset = g.Gather(by_head, g.constant(buckets, np.int64), axis=1)
+    queries, keys = (g.Range(0, g.Squeeze(g[i]), 1) for i in (1, 2))
+    places = g.Clip(g.Add(g.Sub(keys, g.Unsqueeze(queries, [1])), farthest), 0, 2 * farthest)
+    return g.Unsqueeze(g.Gather(by_offset, places, axis=1), [0])
 
 
 def _rotate(

@@ -1,6 +1,6 @@
 """The fused activations, products and norms that ONNX Runtime's optimizer writes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx_ir import DataType, Value
@@ -8,6 +8,7 @@ from onnx_ir import DataType, Value
 from kpad.frontend.definitions.builder import Definition, defines
 from kpad.frontend.facts import Unsupported
 
+WINDOW_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 # Each with the attributes that a fused op lists for it, in order.
 _ACTIVATIONS = {
     "Clip": ("min", "max"),
@@ -35,12 +36,17 @@ def _fast_gelu(g: Definition) -> Value:
     return g.Gelu(g.plus(g[0], g.optional(1)), approximate="tanh")
 
 
+@defines("GemmFastGelu")
+def _gemm_fast_gelu(g: Definition) -> Value:
+    return g.Gelu(g.plus(g.MatMul(g[0], g[1]), g.optional(2)), approximate="tanh")
+
+
 @defines("QuickGelu")
 def _quick_gelu(g: Definition) -> Value:
     return g.Mul(g[0], g.Sigmoid(g.Mul(g[0], g.attr("alpha", 1.702))))
 
 
-@defines("FusedMatMul")
+@defines("FusedMatMul", "TransposeMatMul")
 def _fused_matmul(g: Definition) -> Value:
     def operand(position: int, side: str) -> Value:
         axes = list(range(len(g.op.shape(position))))
@@ -76,8 +82,7 @@ def _fused_gemm(g: Definition) -> Value:
 
 @defines("FusedConv")
 def _fused_conv(g: Definition) -> Value:
-    names = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
-    result = g.Conv(g[0], g[1], g.optional(2), **{name: g.attr(name) for name in names})
+    result = g.Conv(g[0], g[1], g.optional(2), **{name: g.attr(name) for name in WINDOW_ATTRIBUTES})
     settings = dict(zip(_activation_parameters(g), g.attr("activation_params", ()), strict=False))
     return _activate(g, g.plus(result, g.optional(3)), settings)
 
@@ -111,17 +116,25 @@ def _skip_simplified_layer_norm(g: Definition) -> list[Value | None]:
 @defines("EmbedLayerNormalization")
 def _embed_layer_norm(g: Definition) -> list[Value]:
     g.attr("mask_index_type")  # it only says whether the second output is wanted
-    ids, positions, mask = g[0], g.optional(8), g.optional(7)
+    return embed_and_normalize(g, g.optional(8), lambda _, stored: stored)
+
+
+def embed_and_normalize(
+    g: Definition, positions: Value | None, decode: Callable[[int, Value], Value]
+) -> list[Value]:
+    """`decode` takes an input's position, and that input or rows of it."""
+    ids, mask = g[0], g.optional(7)
     if positions is None:
         places = g.Slice(g[3], [0], g.Shape(ids, start=1), [0])
     else:
         places = g.Gather(g[3], positions)
-    total = g.Add(g.Gather(g[2], ids), places)
+    total = g.Add(decode(2, g.Gather(g[2], ids)), decode(3, places))
     if g.optional(1) is not None:
-        total = g.Add(total, g.Gather(g[4], g[1]))
+        total = g.Add(total, decode(4, g.Gather(g[4], g[1])))
     if mask is None:
         lengths = g.Expand(g.constant(0, np.int32), g.Shape(ids, end=1))
     else:
         lengths = g.ReduceSum(g.Cast(g.Equal(mask, 1), to=DataType.INT32), [1], keepdims=0)
     epsilon = g.attr("epsilon", 1e-12)
-    return [g.LayerNormalization(total, g[5], g[6], epsilon=epsilon), lengths, total]
+    scale, shift = decode(5, g[5]), decode(6, g[6])
+    return [g.LayerNormalization(total, scale, shift, epsilon=epsilon), lengths, total]
