@@ -8,6 +8,7 @@ from kpad.emit.c_interface import Argument, Interface
 from kpad.emit.c_text import from_template, quoted, rows
 from kpad.emit.plan import (
     Block,
+    Check,
     Command,
     Copy,
     Dispatch,
@@ -55,6 +56,7 @@ class Source:
         self._arena, self._work_size = place_allocations(plan)
         self._staging, self._staging_size = side_by_side([*plan.inputs, *plan.outputs])
         self._kernels: dict[str, int] = {}
+        self._messages: dict[str, int] = {}
         self._spans: list[str] = []
         self._constants: list[int] = []
         self._setup, self._commands = self._table(plan.setup), self._table(plan.commands)
@@ -73,6 +75,7 @@ class Source:
             outputs=rows(map(_tensor, interface.outputs)),
             arguments=rows(map(self._argument, interface.arguments, self._staging.values())),
             kernels=rows(map(quoted, self._kernels), "NULL"),
+            messages=rows(map(quoted, self._messages), "NULL"),
             spans=rows(self._spans),
             constants=rows((_listed(f"{word}u" for word in line) for line in constants), "0"),
             setup=self._setup,
@@ -111,9 +114,12 @@ class Source:
         self._spans += [_braced(*self._place(s.block, s.offset), s.size) for s in command.spans]
         if isinstance(command, Copy):
             return _braced("COPY", *starts, 0, 0, "{0}", 0)
-        if isinstance(command, Fill):
+        if isinstance(command, Fill | Check):
             self._constants += struct.unpack("<2I", command.pattern.ljust(8, b"\0"))
-            return _braced("FILL", *starts, len(command.pattern), 0, "{0}", 0)
+            if isinstance(command, Fill):
+                return _braced("FILL", *starts, len(command.pattern), 0, "{0}", 0)
+            message = self._messages.setdefault(command.message, len(self._messages))
+            return _braced("CHECK", *starts, len(command.pattern), message, "{0}", 0)
         self._constants += command.constants
         kernel = self._kernels.setdefault(command.kernel, len(self._kernels))
         shares = sum(span.size for span in command.spans) // _BYTES_PER_GRAIN

@@ -52,7 +52,16 @@ class Fill:
     pattern: bytes
 
 
-Command: TypeAlias = Dispatch | Copy | Fill
+@dataclass(frozen=True)
+class Check:
+    """Ends the call unless the span holds the pattern."""
+
+    spans: tuple[Span]
+    pattern: bytes
+    message: str
+
+
+Command: TypeAlias = Dispatch | Copy | Fill | Check
 
 
 @dataclass

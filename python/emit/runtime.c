@@ -75,10 +75,10 @@ struct span {
 };
 
 struct command {
-  enum { END, DISPATCH, COPY, FILL } kind;
+  enum { END, DISPATCH, COPY, FILL, CHECK } kind;
   uint32_t first_span, span_count;
-  uint32_t first_constant, constant_count; /* for a fill, its pattern and the bytes in that */
-  uint32_t kernel;
+  uint32_t first_constant, constant_count; /* or a pattern, and the bytes in it */
+  uint32_t subject;                        /* a kernel's number, or a message's */
   uint32_t workgroups[3]; /* all 0 if the kernel takes one for each part of its work */
   uint32_t grains;        /* the most parts that are worth a thread each */
 };
@@ -97,7 +97,7 @@ struct program {
   const unsigned char *weights;
   size_t arena_size, local_size, input_count, argument_count, kernel_count;
   const struct argument *arguments;
-  const char *const *kernels;
+  const char *const *kernels, *const *messages;
   const struct span *spans;
   const uint32_t *constants;
   const struct command *setup, *commands;
@@ -324,7 +324,7 @@ static void dispatch(struct engine *engine, const struct command *command, void 
   unsigned rounds = members > 1 ? command->grains / (members * 128) : 1;
   job->each = rounds < 1 ? 1 : rounds > 4 ? 4 : rounds;
   job->parts = members * job->each;
-  job->kernel = engine->kernels[command->kernel];
+  job->kernel = engine->kernels[command->subject];
   job->state = (struct dispatch_state){
       .size_x = 1, .size_y = 1, .size_z = 1, .max_concurrency = 1,
       .count_x = count[0] ? count[0] : (uint32_t)job->parts,
@@ -356,32 +356,42 @@ static int fail(struct engine *engine, int status, const char *kind, const char 
   return status;
 }
 
-static int execute(struct engine *engine, const struct command *command) {
+static int run_command(struct engine *engine, const struct command *command) {
   const struct program *program = engine->program;
+  const uint32_t *pattern = program->constants + command->first_constant;
+  void *places[MOST_BINDINGS];
+  size_t sizes[MOST_BINDINGS];
+  uint32_t n = 0;
+  do {
+    const struct span *span = &program->spans[command->first_span + n];
+    places[n] = engine->spaces[span->space] + span->offset;
+    sizes[n] = span->size;
+  } while (++n < command->span_count);
+
+  if (command->kind == COPY) {
+    memmove(places[n - 1], places[0], sizes[0]);
+  } else if (command->kind == FILL) {
+    fill(places[0], sizes[0], pattern, command->constant_count);
+  } else if (command->kind == DISPATCH) {
+    dispatch(engine, command, places, sizes);
+    if (engine->has_failed)
+      return fail(engine, KERNEL_FAILED, "kernel", program->kernels[command->subject], "failed");
+  } else if (memcmp(places[0], pattern, sizes[0])) {
+    snprintf(engine->message, sizeof engine->message, "%s", program->messages[command->subject]);
+    return BAD_INDEX;
+  }
+  return DONE;
+}
+
+static int execute(struct engine *engine, const struct command *command) {
   uint64_t mode = flush_denormals();
+  int status = DONE;
   engine->has_failed = 0;
   call_team(engine);
-  for (; command->kind != END && !engine->has_failed; command++) {
-    void *places[MOST_BINDINGS];
-    size_t sizes[MOST_BINDINGS];
-    uint32_t n = 0;
-    do {
-      const struct span *span = &program->spans[command->first_span + n];
-      places[n] = engine->spaces[span->space] + span->offset;
-      sizes[n] = span->size;
-    } while (++n < command->span_count);
-    if (command->kind == DISPATCH)
-      dispatch(engine, command, places, sizes);
-    else if (command->kind == COPY)
-      memmove(places[n - 1], places[0], sizes[0]);
-    else
-      fill(places[0], sizes[0], program->constants + command->first_constant,
-           command->constant_count);
-  }
+  for (; command->kind != END && !status; command++) status = run_command(engine, command);
   rest_team(engine);
   restore_denormals(mode);
-  if (!engine->has_failed) return DONE;
-  return fail(engine, KERNEL_FAILED, "kernel", program->kernels[command[-1].kernel], "failed");
+  return status;
 }
 
 /* ---- Calls. ---- */

@@ -1,6 +1,7 @@
 """Runs the host side of IREE's stream IR with no data, and records the commands that it gives."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -9,11 +10,11 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from kpad.emit.constants import constant_buffers
-from kpad.emit.plan import Block, Command, Copy, Dispatch, Fill, Plan, Span
+from kpad.emit.plan import Block, Check, Command, Copy, Dispatch, Fill, Plan, Span
 from kpad.errors import Error
 from kpad.ir.integers import as_signed, evaluate, width_of
 from kpad.ir.locations import error_at
-from kpad.ir.ops import body_of, ops_of
+from kpad.ir.ops import body_of, element_bytes, ops_of
 from kpad.weights import Array
 
 _ANY_THREADS = 1 << 16
@@ -58,8 +59,21 @@ def read_plan(
     return plan
 
 
+@dataclass(frozen=True)
+class _Data:
+    """A scalar that only a call can know; with `pattern`, whether it equals that."""
+
+    span: Span
+    load: ir.Operation
+    pattern: bytes | None = None
+
+    def refusal(self) -> Error:
+        cause = "a branch, a loop, a size or a kernel's argument depends on the data"
+        return error_at(self.load, f"{cause}, and {_ADVICE}")
+
+
 class _Host:
-    """A value is an integer (a float is its bits), a `Span`, a string, or None if it is unused."""
+    """A value is an integer (a float is its bits), a `Span`, `_Data`, a string, or else None."""
 
     def __init__(
         self,
@@ -107,6 +121,8 @@ class _Host:
             if self._steps > _MOST_STEPS:
                 raise error_at(last, f"this loop has too many turns to unroll: {_ADVICE}")
             arguments = self._all(last.operands)
+            if last.name in ("cf.cond_br", "scf.condition") and isinstance(arguments[0], _Data):
+                raise arguments[0].refusal()
             if not last.successors:
                 return arguments
             block = last.successors[0]
@@ -124,12 +140,26 @@ class _Host:
             return []
         if op.name in _FORWARDS:
             return operands
+        if any(isinstance(operand, _Data) for operand in operands):
+            return self._check(op, *operands)
         handler: Callable[..., Sequence[Any] | None] | None
         if handler := getattr(self, f"_on_{op.name.replace('.', '_')}", None):
             return handler(op.opview, *operands) or []
         if (number := evaluate(op, operands)) is None:
             raise _unsupported(op)
         return [number]
+
+    def _check(self, op: ir.Operation, first: Any, *others: Any) -> list[Any]:
+        """The one use of data: kernels report a bad index in a flag, which the host asserts."""
+        if isinstance(first, _Data):
+            if op.name == "cf.assert" and first.pattern is not None:
+                message = op.attributes["msg"].value
+                self._commands.append(Check((first.span,), first.pattern, message))
+                return []
+            is_equality = op.name == "arith.cmpi" and op.attributes["predicate"].value == 0
+            if is_equality and first.pattern is None and isinstance(others[0], int):
+                return [replace(first, pattern=_pattern(others[0], op.operands[1]))]
+        raise next(value for value in (first, *others) if isinstance(value, _Data)).refusal()
 
     def _all(self, values: Sequence[ir.Value]) -> list[Any]:
         return [self._values[value] for value in values]
@@ -214,9 +244,12 @@ class _Host:
     ) -> list[Any]:
         return [True, span.part(offset, size)]
 
-    def _on_stream_resource_load(self, op: ir.OpView, *operands: Any) -> None:
-        cause = "a branch, a loop, a size or an offset depends on the data"
-        raise error_at(op.operation, f"{cause}, and {_ADVICE}")
+    def _on_stream_resource_load(
+        self, op: ir.OpView, span: Span, whole: int, offset: int
+    ) -> list[_Data]:
+        kept = Span.of(Block(element_bytes(op.result.type)))
+        self._commands.append(Copy((span.part(offset, kept.size), kept)))
+        return [_Data(kept, op.operation)]
 
     def _on_stream_resource_store(
         self, op: ir.OpView, span: Span, whole: int, offset: int, value: int
@@ -290,7 +323,7 @@ def _bits(attribute: ir.Attribute | None) -> int:
 
 
 def _pattern(bits: int, value: ir.Value) -> bytes:
-    return bits.to_bytes(-(-width_of(value) // 8), "little")
+    return bits.to_bytes(element_bytes(value.type), "little")
 
 
 def _unsupported(op: ir.Operation) -> Error:

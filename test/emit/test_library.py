@@ -18,7 +18,8 @@ from kpad.runtime.model import Model
 
 # kpad's kernels, IREE's own, a fill, copies, small constants, and an input that is an output.
 MIXED = """float[70,130] x, float[130,83] W, float[83] B, int32[4] ids, float[9,83] T,
-    float[1,3,9,11] image, float[5,3,3,3] F, bool[3] flags, float[0,2] nothing, double[3] wide {
+    float[1,3,9,11] image, float[5,3,3,3] F, bool[3] flags, float[0,2] nothing, double[3] wide,
+    int64[2,1] rows { before = Sub(rows, [1]) picked = GatherND(x, before)
     m = MatMul(x, W) o = Add(m, B) g = Gather(T, ids) joined = Concat <axis = 0> (o, g)
     sums = CumSum(joined, 1) best = ArgMax(sums) top, where = TopK(joined, [3])
     c = Conv <pads = [1, 1, 1, 1]> (image, F) padded = Pad(c, [0, 0, 1, 2, 0, 0, 2, 1], 1.5)
@@ -49,6 +50,8 @@ def test_bad_arguments_are_refused(mixed):
     for index in (9, -10):
         with pytest.raises(RuntimeError, match=f"status 2: input 'ids' holds {index}, .* 9 rows"):
             run(feeds | {"ids": [0, 1, 2, index]})
+    with pytest.raises(RuntimeError, match=r"status 2: .*GatherND.*an index is out of range"):
+        run(feeds | {"rows": [[1], [71]]})
     with pytest.raises(RuntimeError, match="status 1"):
         run(feeds, threads=-1)
     del feeds["image"]
