@@ -18,13 +18,11 @@ from kpad.ir.ops import find_ops
 from kpad.lowering import Lowered, lower, read_mlir
 from kpad.passes.base import Compilation, Padding
 from kpad.passes.notes import record_fusions
-from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.stored_tables import table_keys
 from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.named import encoding_passes, generation_passes
 from kpad.program import Precision, Program, Signature
 from kpad.targets import Target, find_target
-from kpad.tuning.apply import ApplyTuning
 from kpad.tuning.selection import UNTUNED, Tuning
 
 Progress = Callable[[str], None]
@@ -84,10 +82,8 @@ def compile_lowered(
     progress("encoding operands")
     with module.context, module.location:
         verify_and_normalize(module)
-        for step in encoding_passes(target.name, padding, precision):
+        for step in encoding_passes(target.name, padding, precision, tuning):
             step.run(module, compilation)
-            if isinstance(step, SelectKernels):
-                ApplyTuning(tuning.log, tuning.cpu, target.name, precision).run(module, compilation)
         return generate_program(module, compilation, lowered.signature, target, progress)
 
 

@@ -1,6 +1,7 @@
 """The passes that take linalg on tensors to IREE's input, for a target."""
 
 from kpad.kernels.generate import GenerateKernels
+from kpad.passes.avoid_doubles import AvoidDoubles
 from kpad.passes.base import Padding, Pass
 from kpad.passes.block_dynamic_dims import BlockDynamicDims
 from kpad.passes.choose_storage import ChooseStorage
@@ -17,16 +18,19 @@ from kpad.passes.settle_encodings import SettleEncodings
 from kpad.passes.use_attention_op import UseAttentionOp
 from kpad.passes.winograd import Winograd
 from kpad.program import Precision
+from kpad.tuning.apply import ApplyTuning
+from kpad.tuning.selection import UNTUNED, Tuning
 
 
 def encoding_passes(
-    target: str, padding: Padding = "auto", precision: Precision = "f32"
+    target: str, padding: Padding = "auto", precision: Precision = "f32", tuning: Tuning = UNTUNED
 ) -> list[Pass]:
     """These end in the resolved IR that an artifact stores."""
     return [
         OutlineWeights(),
         # Its transforms magnify rounding errors.
         *([Winograd(target)] if precision == "f32" else []),
+        AvoidDoubles(target),
         UseAttentionOp(target),
         BlockDynamicDims(target),
         FormDispatchRegions(target),
@@ -35,6 +39,7 @@ def encoding_passes(
         FuseEncodings(),
         SettleEncodings(padding, target),
         SelectKernels(target),
+        ApplyTuning(tuning.log, tuning.cpu, target, precision),
         ChooseStorage(precision),
         ResolveEncodings(target, padding),
         PackConstants(),
