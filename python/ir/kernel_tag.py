@@ -74,6 +74,8 @@ class KernelTag:
 
     @property
     def is_valid(self) -> bool:
+        if self.vscale and not self.scalable:
+            return False
         return all(_allows(spec, getattr(self, spec.name)) for spec in fields(self))
 
 

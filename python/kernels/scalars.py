@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from iree.compiler import ir
+from iree.compiler.dialects import vector
 
 from kpad.ir.constants import splat_of
+from kpad.ir.shapes import DYNAMIC
 from kpad.ir.structured import Structured
 from kpad.kernels.builder import Builder, Lanes
 from kpad.kernels.functions import FUNCTIONS
-from kpad.kernels.values import width_of
+from kpad.kernels.values import is_scalable, is_vector, width_of
 from kpad.symbolic import Dim
 
 if TYPE_CHECKING:
@@ -26,6 +28,8 @@ _ON_INDICES: dict[str, Callable[[Dim, Dim], Dim]] = {
 _DIVISIONS = {
     f"arith.{name}{sign}i" for name in ("div", "rem", "ceildiv", "floordiv") for sign in "su"
 }
+# LLVM calls a function for each lane of these, and cannot when it does not know how many there are.
+_CALLS = ("arith.remf", "math.atan2", "math.fpowi", "math.ipowi")
 
 
 def evaluate_body(
@@ -97,4 +101,16 @@ def _apply(b: Builder, op: ir.Operation, operands: list[ir.Value], lanes: Lanes)
     if op.name in _DIVISIONS and lanes.mask is not None and width_of(*operands) != 1:
         operands[1] = b.select(lanes.mask, operands[1], 1)  # inactive lanes must not trap
     attributes = {name: op.attributes[name] for name in op.attributes}
-    return b.apply(op.name, *operands, result=op.result.type, attributes=attributes)
+
+    def compute(*values: ir.Value) -> ir.Value:
+        return b.apply(op.name, *values, result=op.result.type, attributes=attributes)
+
+    def in_lane(place: Dim) -> ir.Value:
+        index = [b.index(place)]
+        return compute(
+            *(vector.extract(v, index, [DYNAMIC]) if is_vector(v) else v for v in operands)
+        )
+
+    if op.name in _CALLS and is_scalable(width_of(*operands)):
+        return b.lane_by_lane(lanes, op.result.type, in_lane)
+    return compute(*operands)

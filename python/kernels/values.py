@@ -37,6 +37,10 @@ def width_of(*values: Operand) -> Dim:
     return 1
 
 
+def is_scalable(width: Dim) -> bool:
+    return not isinstance(width, int)
+
+
 def type_of(element: ir.Type, width: Dim) -> ir.Type:
     if isinstance(width, int):
         return element if width == 1 else ir.VectorType.get([width], element)
@@ -99,6 +103,10 @@ class Arithmetic:
             self.splat(v, width) if isinstance(v, ir.Value) else self.constant(v, element, width)
             for v in operands
         ]
+        if name == "arith.maximumf" and isinstance(element, ir.F16Type) and is_scalable(width):
+            # IREE would widen it too, but to a vector of a fixed width.
+            wide = self.apply(name, *map(self.to_f32, values))
+            return self.convert("arith.truncf", wide, element)
         kind = type_of(result or element, width)
         return ir.Operation.create(name, [kind], values, dict(attributes or {})).result
 
@@ -161,14 +169,14 @@ class Arithmetic:
 
     def across_lanes(self, name: str, x: ir.Value) -> ir.Value:
         """Combines the lanes with a binary op, in any order."""
-        if not isinstance(width_of(x), int):
+        if is_scalable(width_of(x)):
             order = arith.FastMathFlags.reassoc if name == "arith.addf" else None
             return vector.reduction(element_type(x), _REDUCTIONS[name], x, fastmath=order)
         return self._fold_lanes(lambda a, b: self.apply(name, a, b), x)
 
     def largest_lane(self, x: ir.Value) -> ir.Value:
         """No lane may be NaN."""
-        if not isinstance(width_of(x), int):
+        if is_scalable(width_of(x)):
             return self.across_lanes("arith.maxnumf", x)
         return self._fold_lanes(self.at_least, x)
 

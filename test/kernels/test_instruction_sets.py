@@ -25,7 +25,15 @@ def test_every_kernel(build, target):
 
 
 @pytest.mark.parametrize(
-    "target", ["x86_64+avx512vnni", "x86_64+avx2", "aarch64+dotprod", "aarch64+neon"]
+    "target",
+    [
+        "x86_64+avx512vnni",
+        "x86_64+avx2",
+        "aarch64+dotprod",
+        "aarch64+neon",
+        "aarch64+sve",
+        "riscv64+v",
+    ],
 )
 def test_integer_products_are_exact(build, target):
     """The extremes would saturate an instruction that sums pairs in 16 bits."""
@@ -41,7 +49,9 @@ def test_integer_products_are_exact(build, target):
 
 
 @pytest.mark.parametrize("precision, levels", [("int8", 127), ("int4", 8)])
-@pytest.mark.parametrize("target", ["x86_64+avx512vnni", "x86_64+avx2", "aarch64+dotprod"])
+@pytest.mark.parametrize(
+    "target", ["x86_64+avx512vnni", "x86_64+avx2", "aarch64+dotprod", "aarch64+sve"]
+)
 def test_groups_are_exact_on_values_that_they_can_hold(build, target, precision, levels):
     random = np.random.default_rng(0)
 

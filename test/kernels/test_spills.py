@@ -1,0 +1,42 @@
+"""A tile's sums must stay in registers. A spill gives the right numbers, only slowly."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from disassembly import innermost_loops, kernel_bodies
+from onnx_text import parse
+
+from kpad.api import compile_artifact
+from kpad.passes import select_kernels
+
+# The epilogue has many constants, which LLVM would like to keep in registers.
+LAYER = (
+    "float[24,256] x, float[256,128] W, float[128] B { m = MatMul(x, W) o = Add(m, B) y = Gelu(o) }"
+)
+MULTIPLY_ADD = re.compile(r"vfmadd|fmla|fmad")
+# The loop has nothing to store, so any store of a vector register is a spill.
+VECTOR_STORE = re.compile(r"vmov\w+\s+%[xyz]mm\d+, .*\(|(str|stur|stp|st1\w?)\s+({ )?[qvz]\d")
+
+
+def spills(artifact):
+    [body] = kernel_bodies(artifact)
+    tiles = [loop for loop in innermost_loops(body) if any(map(MULTIPLY_ADD.match, loop))]
+    tiles = [loop for loop in tiles if not any(re.match("v?f?div", text) for text in loop)]
+    assert tiles, "every loop that multiplies is the epilogue's"
+    return [text for loop in tiles for text in loop if VECTOR_STORE.match(text)]
+
+
+@pytest.mark.parametrize("target", ["x86_64+avx512", "x86_64+avx2", "aarch64+neon", "aarch64+sve"])
+def test_the_inner_loop_spills_nothing(target):
+    assert spills(compile_artifact(parse(LAYER), target=target)) == []
+
+
+@pytest.mark.parametrize("target", ["x86_64+avx2", "aarch64+sve"])
+def test_a_tile_larger_than_the_registers_is_caught(target, monkeypatch, tmp_path):
+    usual = select_kernels.matmul_schedule
+    monkeypatch.setenv("KPAD_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        select_kernels, "matmul_schedule", lambda *given: replace(usual(*given), tile_rows=12)
+    )
+    assert spills(compile_artifact(parse(LAYER), target=target))
