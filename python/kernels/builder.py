@@ -5,7 +5,7 @@ computed once, in the outermost loop that it depends on.
 
 Loops are laid out in vectors of a fixed `span`, which is what addresses are reasoned about in.
 A fixed-width register holds one. A scalable register takes `step` of its lanes at a time, in
-`turns` turns, and always under a mask.
+`turns` turns, under a mask if it may hold more.
 """
 
 import itertools
@@ -46,7 +46,7 @@ _FOUR_LANES = KernelTag("rows", 4)
 class Lanes:
     """The elements of a vector that one register computes side by side.
 
-    The vector's lane 0 is active, though this register need not hold it.
+    At least one of the vector's lanes is active, though it may be in another turn.
     """
 
     width: Dim  # of the register's type
