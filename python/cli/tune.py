@@ -2,6 +2,9 @@
 
 import argparse
 import re
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
 from pathlib import Path
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -27,6 +30,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COMMAND",
         help="check trials with this command, which ends in the target's iree-run-module",
     )
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from kpad.cli.common import by_name, check_output, chosen_target, progress_on_stderr
+    from kpad.tuning import tune
+    from kpad.tuning.cluster import dask_executors
+
+    check_output(arguments.log, arguments.model)
+    target, shapes = chosen_target(arguments), by_name("--shape", arguments.shape)
+    with ExitStack() as stack:
+        progress = stack.enter_context(progress_on_stderr())
+        executors: Sequence[Executor | None] = [None]
+        if arguments.dask:
+            executors = stack.enter_context(
+                dask_executors(arguments.dask, target, arguments.threads)
+            )
+        source, precision = arguments.model, arguments.precision
+        if arguments.calibrate:
+            from kpad.calibration import calibrate
+
+            calibrated = calibrate(source, arguments.calibrate, precision, shapes, progress)
+            source, precision = calibrated.model, "f32"
+        reports = [
+            tune(
+                source,
+                arguments.log,
+                arguments.budget / len(executors),
+                target=target,
+                threads=arguments.threads,
+                shapes=shapes,
+                ranges=by_name("--range", arguments.range),
+                padding=arguments.padding,
+                precision=precision,
+                executor=executor,
+                emulator=arguments.emulator,
+                progress=progress,
+            )
+            for executor in executors
+        ]
+    print(*reports, sep="\n\n")
 
 
 def _duration(text: str) -> float:

@@ -44,7 +44,7 @@ def rescheduled_for(tag: KernelTag, weights: Layout) -> KernelTag:
     if weights.storage == "bf16":
         return replace(tag, block_depth=2 * tag.block_depth)
     # Without a dot product, each operand takes two registers.
-    rows = tag.tile_rows if tag.has("vnni") or tag.has("dotprod") else 4
+    rows = tag.tile_rows if tag.has("vnni") or tag.has("dotprod") else min(tag.tile_rows, 4)
     return replace(tag, tile_rows=rows, block_depth=4 * tag.block_depth)
 
 

@@ -5,6 +5,7 @@ import fcntl
 import json
 import math
 import os
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,6 +18,11 @@ VERSION = 1
 _START = b'{"version": '
 
 Schedule: TypeAlias = dict[str, Any]  # fields of a `KernelTag`
+
+
+def text_of(schedule: Schedule) -> str:
+    """The same for equal schedules."""
+    return json.dumps(schedule, sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,11 @@ class Trial:
     failure: str = ""
 
     @property
-    def speedup(self) -> float:
-        return 0.0 if self.failure else math.prod(self.speedups) ** (1 / len(self.speedups))
+    def merit(self) -> float:
+        """The mean speedup, less for a loss at any size."""
+        if self.failure:
+            return 0.0
+        return statistics.geometric_mean(self.speedups) * math.sqrt(min(1.0, *self.speedups))
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def find_tuning(log: str | os.PathLike[str] | None, target: str, cpu: str | None
         return UNTUNED
     cpu = choices[0].machine.cpu
     if choices[0].machine.is_emulated:
-        warn(f"{log}: warning: its schedules were timed on a CPU {cpu}, and may be slower")
+        warn(f"warning: these schedules are from a CPU {cpu}, and may be slower on a real one")
     return Tuning(os.fspath(log), cpu, repr([choice.schedules for choice in choices]))
 
 

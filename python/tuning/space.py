@@ -32,7 +32,10 @@ def objection(site: Site, schedule: Schedule) -> str:
         is_valid = replace(site.tag, **{name: value}).is_valid
         if not is_valid or (isinstance(value, int) and value > _LIMITS.get(name, 1 << 20)):
             return f"{name} cannot be {value!r}"
-    tag = replace(site.tag, **schedule)
+    return _misfit(site, replace(site.tag, **schedule))
+
+
+def _misfit(site: Site, tag: KernelTag) -> str:
     if tag.block_rows < tag.tile_rows:
         return "a block has fewer rows than a tile"
     if _scratch_bytes(site, tag) > _SCRATCH_BYTES:
@@ -64,7 +67,6 @@ class Space:
     site: Site
     largest: Sizes
     threads: int
-    registers: int
     in_groups: bool  # a reader may want its result quantized, which takes whole groups
 
     @cached_property
@@ -91,11 +93,13 @@ class Space:
     @cached_property
     def tiles(self) -> list[tuple[int, int]]:
         """(rows, vectors) whose sums stay in registers, and use a fair part of them."""
+        tag = self.site.tag
+        registers = 16 if tag.machine == "x86_64" and tag.lanes == 8 else 32
         fitting = [
             (rows, vectors)
             for rows in self.values["tile_rows"]
             for vectors in self.values["tile_vectors"]
-            if (rows + 1) * vectors < self.registers
+            if (rows + 1) * vectors < registers
         ]
         most = max(rows * vectors for rows, vectors in fitting)
         return [(rows, vectors) for rows, vectors in fitting if 4 * rows * vectors >= most]
@@ -114,6 +118,15 @@ class Space:
                 changed[name] = source.choice(self.values[name])
         return self._normalized(changed)
 
+    def adopt(self, schedule: Schedule) -> Schedule | None:
+        """Another kernel's, as far as it applies here."""
+        default = schedule_of(self.site.tag)
+        if (schedule["tile_rows"], schedule["tile_vectors"]) not in self.tiles:
+            return None
+        return self._normalized(
+            {name: v if v in self.values[name] else default[name] for name, v in schedule.items()}
+        )
+
     def _any_tile(self, source: random.Random) -> Schedule:
         return dict(zip(("tile_rows", "tile_vectors"), source.choice(self.tiles), strict=True))
 
@@ -127,7 +140,7 @@ class Space:
                 schedule |= {"outer": "rows", "bands": 1}
             if self.in_groups and schedule["block_panels"] * tag.panel % GROUP and panels > 1:
                 return None
-        return None if objection(self.site, schedule) else schedule
+        return None if _misfit(self.site, replace(tag, **schedule)) else schedule
 
 
 def _up_to(size: int, values: Iterable[int]) -> list[int]:

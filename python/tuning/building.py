@@ -1,0 +1,149 @@
+"""Compiles a kernel under several schedules at once, and its reference."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from iree.compiler import ir
+
+from kpad.encodings import Layout, SetEncodingOp, encoded_type
+from kpad.encodings.ops import PackedOp
+from kpad.errors import Error
+from kpad.ir.constants import constant_loader, derive_constant
+from kpad.ir.context import new_context
+from kpad.ir.kernel_tag import set_tag
+from kpad.ir.locations import from_mlir_error
+from kpad.ir.ops import REGION, body_of, erase_dead_ops, find_ops, ops_of
+from kpad.ir.regions import dissolve
+from kpad.lowering.mlir_repairs import avoid_iree_faults
+from kpad.passes.base import Compilation, Padding
+from kpad.passes.encoded_values import find_extents
+from kpad.passes.notes import erase_notes
+from kpad.passes.pack_constants import PackConstants
+from kpad.passes.resolve_encodings import ResolveEncodings
+from kpad.passes.schedules import rescheduled_for
+from kpad.pipelines.bytecode import compile_to_bytecode, compile_with_iree
+from kpad.pipelines.compiler import generate_kernels, weights_used
+from kpad.targets import Target, find_target
+from kpad.tuning.contests import Code
+from kpad.tuning.extraction import ENTRY, Kernel
+from kpad.tuning.log import Schedule, text_of
+from kpad.tuning.sites import scheduled_regions
+from kpad.weights import Array, Weights
+
+# A quarter faster, for the same code. Every result is checked, and builds run side by side.
+_QUICKLY = ("--verify=false", "--mlir-disable-threading")
+
+
+class Builder:
+    """Of one kernel. Remembers what it has built, and may be used by several threads."""
+
+    def __init__(self, kernel: Kernel, target: Target, padding: Padding) -> None:
+        self._kernel, self._padding = kernel, padding
+        self._target = replace(target, flags=(*target.flags, *_QUICKLY))
+        self._packed: dict[str, Array] = {}
+        self._built: dict[str, Code | str] = {}
+
+    def build(self, schedules: Sequence[Schedule]) -> list[Code | str]:
+        """For each schedule its code, or why it has none."""
+        new = {text: each for each in schedules if (text := text_of(each)) not in self._built}
+        try:
+            self._built.update(zip(new, self._together(new.values()) if new else [], strict=True))
+        except Error as failure:
+            for text, schedule in new.items():
+                self._built[text] = str(failure) if len(new) == 1 else self.build([schedule])[0]
+        return [self._built[text_of(each)] for each in schedules]
+
+    def _together(self, schedules: Iterable[Schedule]) -> list[Code]:
+        """Starting IREE's compiler costs more than one kernel does."""
+        weights = self._kernel.weights.only(list(self._kernel.weights))
+        compilation, streams = Compilation(weights), []
+        with _in_new_context():
+            together = ir.Module.create()
+            for number, schedule in enumerate(schedules):
+                module = ir.Module.parse(self._kernel.text).operation
+                _reschedule(module, self._kernel, schedule, weights)
+                for step in ResolveEncodings(self._target.name, self._padding), PackConstants():
+                    step.run(module, compilation)
+                [function] = ops_of(body_of(module))
+                streams.append(_take_weights_as_arguments(function, weights, self._packed))
+                function.attributes["sym_name"] = ir.StringAttr.get(f"{ENTRY}{number}")
+                together.body.append(function)
+            generate_kernels(together.operation, compilation)
+            data = {key: weights[key] for key in weights_used(together.operation)}
+            bytecode = compile_to_bytecode(together.operation, self._target)
+        return [Code(bytecode, f"{ENTRY}{n}", data, arrays) for n, arrays in enumerate(streams)]
+
+
+def build_reference(kernel: Kernel) -> Code:
+    """What IREE's own code generator makes of the region's linalg ops, for this machine."""
+    weights = kernel.weights.only(list(kernel.weights))
+    with _in_new_context():
+        module = ir.Module.parse(kernel.text).operation
+        for set_op in _resolved_constants(module, weights):
+            source, rounded = set_op.source, partial(_rounded, set_op.encoding.layout)
+            with ir.InsertionPoint(set_op.op):
+                set_op.op.operands[0] = derive_constant(source, rounded, "", source.type, weights)
+        for extent in find_extents(module):
+            extent.drop()
+        for region in find_ops(module, REGION):
+            dissolve(region)
+        erase_dead_ops(module)
+        for op in find_ops(module):
+            erase_notes(op)
+        avoid_iree_faults(module)
+        data = {key: weights[key] for key in weights_used(module)}
+        return Code(compile_with_iree(module, find_target("cpu"), *_QUICKLY), ENTRY, data)
+
+
+def _reschedule(module: ir.Operation, kernel: Kernel, schedule: Schedule, weights: Weights) -> None:
+    """Does what `ChooseStorage` would have done with this schedule."""
+    tag, stored = replace(kernel.site.tag, **schedule), kernel.site.weights
+    [(region, _)] = scheduled_regions(module)
+    set_tag(region, rescheduled_for(tag, stored) if stored and stored.k_unit > 1 else tag)
+    for set_op in _resolved_constants(module, weights):
+        encoding = set_op.encoding.with_layout(replace(set_op.encoding.layout, panel=tag.panel))
+        set_op.result.set_type(encoded_type(set_op.result.type, encoding))
+
+
+def _resolved_constants(module: ir.Operation, weights: Weights) -> list[SetEncodingOp]:
+    return [
+        set_op
+        for set_op in SetEncodingOp.all_in(module)
+        if set_op.encoding.is_resolved
+        and set_op.encoding.layout.panel
+        and constant_loader(set_op.source, weights)
+    ]
+
+
+def _take_weights_as_arguments(
+    function: ir.Operation, weights: Weights, known: dict[str, Array]
+) -> list[Array]:
+    """So that each timed call can be given weights that are not in the cache."""
+    block, arrays = body_of(function), []
+    for packed in PackedOp.all_in(function):
+        if packed.encoding.layout.panel and (load := constant_loader(packed.source, weights)):
+            if (name := str(packed.result.type)) not in known:
+                known[name] = load()
+            arrays.append(known[name])
+            packed.op.operands[0] = block.add_argument(packed.source.type, packed.op.location)
+    erase_dead_ops(function)
+    results = function.attributes["function_type"].value.results
+    kind = ir.FunctionType.get(list(block.arguments.types), results)
+    function.attributes["function_type"] = ir.TypeAttr.get(kind)
+    return arrays
+
+
+def _rounded(layout: Layout, array: Array) -> Array:
+    return layout.unpack(layout.pack(array), array.shape)
+
+
+@contextmanager
+def _in_new_context() -> Iterator[None]:
+    """Builds run side by side, and a context is for one thread."""
+    with new_context(), ir.Location.unknown():
+        try:
+            yield
+        except ir.MLIRError as failure:
+            raise from_mlir_error(failure) from None

@@ -1,0 +1,175 @@
+"""Turns schedules into trials: builds them here, and has an executor's workers measure them."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from kpad.errors import Error
+from kpad.passes.base import Padding
+from kpad.runtime.arrays import dtype_named
+from kpad.runtime.devices import usable_cores
+from kpad.targets import find_target
+from kpad.tuning.building import Builder, build_reference
+from kpad.tuning.contests import Case, Code, Contest, Outcome
+from kpad.tuning.emulation import Emulator
+from kpad.tuning.extraction import Kernel, size_at
+from kpad.tuning.log import Schedule, Trial
+from kpad.tuning.machine import Machine
+from kpad.tuning.space import schedule_of
+from kpad.tuning.timing import results_of
+from kpad.tuning.verdicts import speedups
+from kpad.tuning.worker import SANDBOX, measure
+from kpad.weights import Array
+
+T = TypeVar("T")
+Batch: TypeAlias = tuple[Kernel, Sequence[Schedule]]
+
+_MOST_BUILDERS = 8  # they share the GIL while they generate kernels
+_REFERENCE_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Result:
+    """Each list starts with the default schedule."""
+
+    trials: list[Trial]
+    outcomes: list[Outcome]
+
+
+@dataclass
+class Laboratory:
+    executor: Executor
+    machine: Machine
+    padding: Padding = "auto"
+    emulator: Emulator | None = None
+    cold_bytes: int = 0
+    timeout: float = 60  # for a batch, beyond the time that it is meant to take
+    builders: int = field(default_factory=lambda: min(len(usable_cores()), _MOST_BUILDERS))
+    _builders: dict[str, Builder] = field(default_factory=dict)
+    _cases: dict[str, list[Case] | str] = field(default_factory=dict)
+
+    def run(self, batches: Sequence[Batch], rounds: int, seconds: float) -> list[Result]:
+        """Everything is built before anything is timed, since the two may share a machine."""
+        built = self.build(batches)
+        contests = [
+            Contest(sound, cases, [kernel.result_type], self.machine.threads, rounds, seconds)
+            if isinstance(codes[0], Code) and not isinstance(cases, str)
+            else None
+            for (kernel, _), codes in zip(batches, built, strict=True)
+            for cases, sound in [
+                (self._cases[kernel.site.key], [c for c in codes if isinstance(c, Code)])
+            ]
+        ]
+        answers = iter(self.hold([replace(c, cold_bytes=self.cold_bytes) for c in contests if c]))
+        return [
+            self._result(batch, codes, *(next(answers) if contest else (self.machine.cpu, [])))
+            for batch, codes, contest in zip(batches, built, contests, strict=True)
+        ]
+
+    def build(self, batches: Sequence[Batch]) -> list[list[Code | str]]:
+        target = find_target(self.machine.target)
+        new = {k.site.key: k for k, _ in batches if k.site.key not in self._builders}
+        self._builders |= {
+            key: Builder(kernel, target, self.padding) for key, kernel in new.items()
+        }
+        jobs = [
+            partial(
+                self._builders[kernel.site.key].build, [schedule_of(kernel.site.tag), *schedules]
+            )
+            for kernel, schedules in batches
+        ]
+        with ThreadPoolExecutor(self.builders) as pool:
+            built, cases = pool.map(lambda job: job(), jobs), pool.map(_cases_for, new.values())
+            self._cases.update(zip(new, cases, strict=True))
+            return list(built)
+
+    def hold(self, contests: Sequence[Contest]) -> list[tuple[str, list[Outcome]]]:
+        """The CPU that measured each, and its outcomes."""
+        futures = [submit(self.executor, measure, c, self.timeout, self.emulator) for c in contests]
+        # A contest may be held again in parts, and wait for others on its machine.
+        patience = sum((len(c.codes) + 2) * (c.seconds + self.timeout) for c in contests)
+        return [result_of(future, patience) for future in futures]
+
+    def _result(
+        self, batch: Batch, codes: list[Code | str], cpu: str, measured: list[Outcome]
+    ) -> Result:
+        (kernel, schedules), rest = batch, iter(measured)
+        cases = self._cases[kernel.site.key]
+        unmeasured = Outcome([], cases if isinstance(cases, str) else "the default has no code")
+        outcomes = [Outcome([], c) if isinstance(c, str) else next(rest, unmeasured) for c in codes]
+        blank = Trial(replace(self.machine, cpu=cpu), kernel.site.key, sizes_of(kernel), {}, [], [])
+        if outcomes[0].failure:  # then nothing is known about the others
+            schedules, outcomes = [], outcomes[:1]
+        trials = [
+            replace(blank, schedule=schedule, failure=outcome.failure)
+            if outcome.failure
+            else replace(
+                blank,
+                schedule=schedule,
+                seconds=[_short(statistics.median(times)) for times in outcome.seconds],
+                speedups=list(map(_short, speedups(outcomes[0], outcome))),
+            )
+            for schedule, outcome in zip(
+                [schedule_of(kernel.site.tag), *schedules], outcomes, strict=True
+            )
+        ]
+        return Result(trials, outcomes)
+
+
+def sizes_of(kernel: Kernel) -> list[list[int]]:
+    return [list(astuple(sizes)) for sizes in kernel.sizes]
+
+
+def submit(executor: Executor, function: Callable[..., T], *arguments: object) -> Future[T]:
+    try:
+        return executor.submit(function, *arguments)
+    except RuntimeError as failure:
+        raise Error(f"the executor takes no work: {failure}") from None
+
+
+def result_of(future: Future[T], timeout: float) -> T:
+    try:
+        return future.result(timeout)
+    except Error:
+        raise
+    except TimeoutError:
+        raise Error(f"no worker has answered in {timeout:.0f} s") from None
+    except Exception as failure:  # each kind of executor has its own
+        raise Error(f"a worker failed: {str(failure) or repr(failure)}") from None
+
+
+def _cases_for(kernel: Kernel) -> list[Case] | str:
+    """Inputs with the reference's results, or why there are none."""
+    source = np.random.default_rng(0)
+    inputs = [
+        [
+            _values([size_at(n, point) for n in shape], kind, source)
+            for shape, kind in kernel.arguments
+        ]
+        for point in kernel.points
+    ]
+    try:
+        code, types = build_reference(kernel), [kernel.result_type]
+        return list(
+            map(Case, inputs, SANDBOX.call(_REFERENCE_SECONDS, results_of, code, inputs, types))
+        )
+    except Error as failure:
+        return f"there is no reference: {failure}"
+
+
+def _values(shape: list[int], kind: str, source: np.random.Generator) -> Array:
+    """Floats are 1 or -1, which no precision rounds. Wide integers may be indices or masks."""
+    if kind == "int8":
+        return source.integers(-128, 128, shape, np.int8)
+    if "float" not in kind:
+        return np.ones(shape, kind)
+    return np.asarray(2 * source.integers(0, 2, shape, np.int8) - 1).astype(dtype_named(kind))
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.4g}")

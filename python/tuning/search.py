@@ -1,0 +1,151 @@
+"""Spends a budget on the kernels that take the most time, and then picks the winners."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kpad.tuning.extraction import Kernel
+from kpad.tuning.laboratory import Batch, Laboratory, sizes_of
+from kpad.tuning.log import Log, Schedule, Trial, text_of
+from kpad.tuning.space import Space, objection, schedule_of
+from kpad.tuning.verdicts import is_faster
+
+_BATCH, _ROUNDS = 8, 5
+_FINALISTS, _FINAL_ROUNDS = 5, 45
+_MARGIN = 0.01
+
+
+class Guide(Protocol):
+    def learn(self, history: Sequence[tuple[Space, Sequence[Trial]]]) -> None: ...
+    def propose(self, space: Space, tried: set[str], count: int) -> list[Schedule]: ...
+
+
+@dataclass
+class Task:
+    kernel: Kernel
+    space: Space
+    trials: list[Trial] = field(default_factory=list)
+    winner: Trial | None = None
+    failure: str = ""  # why not even its default schedule can be measured
+    is_exhausted: bool = False
+
+    @property
+    def default(self) -> Schedule:
+        return schedule_of(self.kernel.site.tag)
+
+    @property
+    def chosen(self) -> Schedule | None:
+        return self.winner.schedule if self.winner else None
+
+    @property
+    def seconds(self) -> float:
+        """That a call of the model spends in it by default; 0 until that has been measured."""
+        timed = [trial for trial in self.trials if not trial.failure]
+        times = [
+            statistics.fmean(t * s for t, s in zip(trial.seconds, trial.speedups, strict=False))
+            for trial in timed
+        ]
+        return self.kernel.repeats * statistics.median(times) if times else 0.0
+
+
+class Search:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        laboratory: Laboratory,
+        log: Log,
+        guide: Guide,
+        progress: Callable[[str], None],
+    ) -> None:
+        """Each task takes over the log's trials that were made under the same conditions."""
+        self._tasks, self._laboratory, self._log = tasks, laboratory, log
+        self._guide, self._progress = guide, progress
+        self._remember(log.trials)
+
+    def explore(self, deadline: float) -> None:
+        """Until `time.monotonic()` reaches the deadline, but for at least one round."""
+        pace, done = 0.6, 0  # seconds that one more schedule in each batch adds to a round
+        while (count := min(_BATCH, int((deadline - time.monotonic()) / pace))) > 1 or not done:
+            start, count = time.monotonic(), max(count, 2)
+            if not (batches := self._next_batches(count)):
+                return
+            for result in self._laboratory.run(batches, _ROUNDS, 0.25 * count):
+                default, *others = result.trials
+                [task] = [task for task in self._tasks if task.kernel.site.key == default.kernel]
+                task.failure = default.failure
+                is_news = default.failure or not task.seconds
+                self._log.append(news := [default, *others] if is_news else others)
+                self._remember(news)
+                done += len(result.trials)
+            pace = (time.monotonic() - start) / count
+            trials = sum(len(task.trials) for task in self._tasks)
+            self._progress(f"{trials} trials; {max(0, deadline - time.monotonic()):.0f} s left")
+
+    def pick_winners(self, seconds: float) -> None:
+        """The best of many noisy times is partly luck, so the leaders are timed afresh."""
+        finals = [(task, leaders) for task in self._tasks if (leaders := self._leaders(task))]
+        batches = [(task.kernel, leaders) for task, leaders in finals]
+        results = self._laboratory.run(batches, _FINAL_ROUNDS, seconds / max(1, len(batches)))
+        for (task, _), result in zip(finals, results, strict=True):
+            machine, default = self._laboratory.machine, result.outcomes[0]
+            winners = [
+                trial
+                for trial, outcome in zip(result.trials[1:], result.outcomes[1:], strict=True)
+                if trial.machine == machine and not trial.failure
+                if machine.is_emulated or is_faster(default, outcome, _MARGIN)
+            ]
+            task.winner = max(winners, key=lambda trial: trial.merit, default=None)
+
+    def _leaders(self, task: Task) -> list[Schedule]:
+        """An emulator cannot tell what is faster, so there any that works will do."""
+        machine, key = self._laboratory.machine, task.kernel.site.key
+        least, most = (0.0, 1) if machine.is_emulated else (1 + _MARGIN, _FINALISTS)
+        ranked = sorted(task.trials, key=lambda trial: -trial.merit)
+        leaders = [t.schedule for t in ranked if t.merit > least and t.schedule != task.default]
+        chosen = [c.schedules.get(key) for c in self._log.choices if c.machine == machine]
+        holders = [s for s in chosen if s and not objection(task.kernel.site, s)][-1:]
+        distinct = {text_of(schedule): schedule for schedule in [*leaders[:most], *holders]}
+        return [] if task.failure else list(distinct.values())
+
+    def _next_batches(self, count: int) -> list[Batch]:
+        self._guide.learn([(task.space, task.trials) for task in self._tasks])
+        batches: list[Batch] = []
+        while not batches and (shares := self._share_out(count)):
+            for number, parts in shares.items():
+                task = self._tasks[number]
+                tried = {text_of(task.default), *(text_of(trial.schedule) for trial in task.trials)}
+                schedules = self._guide.propose(task.space, tried, parts * count)
+                task.is_exhausted = not schedules
+                batches += [(task.kernel, b) for n in range(parts) if (b := schedules[n::parts])]
+        return batches
+
+    def _share_out(self, count: int) -> Counter[int]:
+        """This round's batches, so that each task's trials are in proportion to its time."""
+        rates = [task.seconds / task.kernel.flops for task in self._tasks if task.seconds]
+        rate, shares = statistics.median(rates or [1.0]), Counter[int]()
+        times = {
+            number: task.seconds or rate * task.kernel.flops
+            for number, task in enumerate(self._tasks)
+            if not task.failure and not task.is_exhausted
+        }
+
+        def claim(number: int) -> float:
+            return times[number] / (len(self._tasks[number].trials) + (shares[number] + 1) * count)
+
+        for _ in range(self._laboratory.builders if times else 0):
+            shares[max(times, key=claim)] += 1
+        return shares
+
+    def _remember(self, trials: Sequence[Trial]) -> None:
+        for task in self._tasks:
+            site, sizes = task.kernel.site, sizes_of(task.kernel)
+            task.trials += [
+                trial
+                for trial in trials
+                if (trial.kernel, trial.machine) == (site.key, self._laboratory.machine)
+                if trial.sizes == sizes and trial.schedule.keys() == task.default.keys()
+                if not objection(site, trial.schedule)
+            ]

@@ -1,0 +1,184 @@
+"""Tunes a model from start to end."""
+
+import math
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from kpad.api import Padding, Progress, Shapes, compile_artifact, silent
+from kpad.errors import Error
+from kpad.pipelines.compiler import errors_naming, read_and_lower
+from kpad.program import Precision
+from kpad.runtime.artifact import Artifact
+from kpad.runtime.devices import thread_count
+from kpad.runtime.feeds import shape_text
+from kpad.runtime.files import check_writable
+from kpad.tuning.contests import Case, Code, Contest
+from kpad.tuning.cost_model import CostModel
+from kpad.tuning.emulation import Emulator
+from kpad.tuning.extraction import Kernel, extract_kernels
+from kpad.tuning.laboratory import Laboratory, result_of, submit
+from kpad.tuning.log import Choice, Log
+from kpad.tuning.ranges import Ranges, arguments_at, sizes_in, spread
+from kpad.tuning.report import KernelReport, Report
+from kpad.tuning.search import Search, Task
+from kpad.tuning.space import Space
+from kpad.tuning.verdicts import is_faster, speedups
+from kpad.tuning.worker import introduce
+from kpad.weights import Array
+
+_MOST_COLD_BYTES = 256 << 20
+_MODEL_ROUNDS = 90
+_CONFIRMING = 0.08  # of the budget: once for the kernels' finals, and once for the whole model
+
+
+def tune(
+    model: str | os.PathLike[str] | onnx.ModelProto,
+    log: str | os.PathLike[str],
+    budget: float = 120,
+    *,
+    target: str = "cpu",
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    ranges: Ranges | None = None,
+    padding: Padding = "auto",
+    precision: Precision = "f32",
+    executor: Executor | None = None,
+    emulator: str | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Searches for about `budget` seconds, and appends to `log`, which `kpad.compile` takes.
+
+    `ranges` gives each dim of an input as a size or as (least, most); the dims stay dynamic.
+    The workers of `executor` measure, and `cpu` and the default for `threads` then mean theirs.
+    """
+    start, path = time.monotonic(), Path(log)
+    if not isinstance(budget, int | float) or not 0 < budget < math.inf:
+        raise Error(f"the budget is {budget!r}; it must be a positive number of seconds")
+    check_writable(path)
+    history = Log.read(path) if path.exists() else Log(path, [], [])
+    source = Path(model) if isinstance(model, str | os.PathLike) else model
+    points, guide = spread(ranges or {}), CostModel(seed=len(history.trials))
+    emulated = None if emulator is None else Emulator.parse(emulator)
+    with nullcontext(executor) if executor else ThreadPoolExecutor(1) as workers:
+        threads = None if threads is None else thread_count(threads)
+        machine = result_of(submit(workers, introduce, target, threads, emulated), 600)
+
+        def compile_with(**tuning: Any) -> Artifact:
+            options: dict[str, Any] = {"shapes": shapes, "padding": padding, "precision": precision}
+            return compile_artifact(source, target=machine.target, **options, **tuning)
+
+        compiling = time.monotonic()
+        default = compile_with(progress=progress)
+        arguments = [arguments_at(default, point) for point in points]
+        progress("extracting its kernels")
+        with errors_naming(source):
+            lowered, sizes = read_and_lower(source, shapes), list(map(sizes_in, arguments))
+            kernels = extract_kernels(lowered, sizes, machine.target, padding, precision)
+        compiling = time.monotonic() - compiling
+
+        laboratory = Laboratory(workers, machine, padding, emulated, _cold_bytes(default))
+        tasks = [task_for(kernel, machine.threads, precision) for kernel in kernels]
+        search = Search(tasks, laboratory, history, guide, progress)
+        search.explore(start + (1 - 2 * _CONFIRMING) * budget - compiling)
+        progress("timing the leaders again")
+        search.pick_winners(_CONFIRMING * budget)
+        winners = {task.kernel.site.key: task.chosen for task in tasks}
+        gains, rejection = list[float](), "nothing was reliably faster"
+        if any(winners.values()):
+            progress("confirming on the whole model")
+            tuned = _compile_choice(Choice(machine, winners), compile_with)
+            contest = _model_contest(default, tuned, arguments, machine.threads, budget, precision)
+            gains, rejection = _confirm(laboratory, contest)
+    if tasks and all(task.failure for task in tasks):
+        raise Error(f"no kernel could be measured: {tasks[0].failure}")
+    history.append([Choice(machine, dict.fromkeys(winners) if rejection else winners)])
+    return Report(
+        machine,
+        [_report(task, sum(each.seconds for each in tasks)) for task in tasks],
+        [_shapes_text(default, each) for each in arguments],
+        gains,
+        rejection if tasks else "the model has no matmul, convolution or attention to tune",
+    )
+
+
+def task_for(kernel: Kernel, threads: int, precision: Precision = "f32") -> Task:
+    largest = max(kernel.sizes, key=lambda n: n.batch * n.rows * n.columns * n.depth)
+    return Task(kernel, Space(kernel.site, largest, threads, precision in ("int8", "int4")))
+
+
+def _cold_bytes(artifact: Artifact) -> int:
+    weights, tables = artifact.weight_bytes, artifact.program().tables
+    read = sum(data.size for key, data in weights.items() if key not in tables)
+    return min(read, _MOST_COLD_BYTES)
+
+
+def _compile_choice(choice: Choice, compile_with: Callable[..., Artifact]) -> Artifact:
+    """The way that a user will, who then finds it in the cache."""
+    with tempfile.TemporaryDirectory(prefix="kpad-tune-") as folder:
+        Log(path := Path(folder, "log"), [], []).append([choice])
+        return compile_with(tuning_log=path, tuning_cpu=choice.machine.cpu)
+
+
+def _model_contest(
+    default: Artifact,
+    tuned: Artifact,
+    arguments: list[list[Array]],
+    threads: int,
+    budget: float,
+    precision: Precision,
+) -> Contest:
+    weights = tuned.weight_bytes | default.weight_bytes  # one key is one content
+    codes = [
+        Code(
+            each.module.tobytes(), each.signature.entry, {k: weights[k] for k in each.weight_bytes}
+        )
+        for each in (default, tuned)
+    ]
+    cases = [Case(inputs, None) for inputs in arguments]
+    types = [spec.dtype for spec in default.signature.outputs]
+    # Sums in another order are rounded otherwise, and rounding to few bits magnifies that.
+    tolerance = 1e-3 if precision == "f32" else 5e-2
+    return Contest(codes, cases, types, threads, _MODEL_ROUNDS, _CONFIRMING * budget, tolerance)
+
+
+def _confirm(laboratory: Laboratory, contest: Contest) -> tuple[list[float], str]:
+    """The model's speedups, and the reason if they are not good enough."""
+    [(cpu, (default, tuned))] = laboratory.hold([contest])
+    if failure := default.failure or tuned.failure:
+        return [], f"the whole model failed its check ({failure})"
+    if cpu != laboratory.machine.cpu:
+        return [], f"the whole model was timed on another CPU ({cpu})"
+    if laboratory.machine.is_emulated:
+        return [], ""
+    is_confirmed = is_faster(default, tuned, 0.0)
+    return speedups(
+        default, tuned
+    ), "" if is_confirmed else "the whole model was not reliably faster"
+
+
+def _report(task: Task, seconds: float) -> KernelReport:
+    kernel, winner = task.kernel, task.winner
+    return KernelReport(
+        kernel.site.key,
+        kernel.node,
+        kernel.count,
+        task.seconds / seconds if seconds else 0.0,
+        len(task.trials),
+        sum(bool(trial.failure) for trial in task.trials),
+        task.chosen,
+        winner.merit if winner else 1.0,
+        task.failure,
+    )
+
+
+def _shapes_text(artifact: Artifact, arguments: list[Array]) -> str:
+    pairs = zip(artifact.signature.inputs, arguments, strict=True)
+    return ", ".join(f"{spec.name} {shape_text(array.shape)}" for spec, array in pairs)

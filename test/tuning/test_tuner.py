@@ -1,0 +1,125 @@
+"""Whole runs. A budget this small allows one round of trials."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import onnx
+import pytest
+from onnx_text import parse
+
+import kpad
+from kpad.api import compile_artifact
+from kpad.cli.main import main
+from kpad.tuning import tune
+from kpad.tuning.contests import Outcome
+from kpad.tuning.log import Log
+from kpad.tuning.machine import EMULATED, cpu_name
+from kpad.tuning.ranges import spread
+from kpad.tuning.worker import measure
+
+
+class Rigged(ThreadPoolExecutor):
+    """Checks results for real, but has its own idea of their times."""
+
+    def __init__(self, whole_model):
+        super().__init__(1)
+        self.whole_model = whole_model
+
+    def submit(self, function, *arguments):
+        return super().submit(self.rigged if function is measure else function, *arguments)
+
+    def rigged(self, contest, *arguments):
+        cpu, outcomes = measure(contest, *arguments)
+        other = 0.5 if contest.cases[0].expected else self.whole_model
+        return cpu, [
+            Outcome([[other if n else 1.0] * 9], o.failure) for n, o in enumerate(outcomes)
+        ]
+
+
+def is_applied(schedule, model, **options):
+    resolved = compile_artifact(model, **options).program().resolved_ir
+    return all(f"{n} = {schedule[n]} " in resolved for n in ("block_rows", "block_depth"))
+
+
+def test_faster_kernels_are_kept_only_if_the_model_is_faster(model, tmp_path):
+    log = tmp_path / "log"
+    with Rigged(whole_model=0.8) as executor:
+        report = tune(model, log, 0.01, executor=executor)
+    [kernel] = report.kernels
+    assert (report.rejection, report.speedups, kernel.failures) == ("", [1.25], 0)
+    assert is_applied(kernel.schedule, model, tuning_log=log)
+
+    with log.open("ab") as file:
+        file.write(b'{"version": 1, "kind": "tri')
+    with Rigged(whole_model=1.01) as executor:
+        again = tune(model, log, 0.01, executor=executor)
+    assert "not reliably faster" in str(again) and again.kernels[0].trials > kernel.trials
+    assert Log.read(log).choices[-1].schedules == {kernel.key: None}
+
+
+def test_a_dask_cluster_measures_on_its_own_cpus(model, tmp_path, capsys):
+    distributed = pytest.importorskip("distributed")
+
+    def become_a_board():
+        import kpad.tuning.worker
+
+        kpad.tuning.worker.cpu_name = lambda: "Board"
+
+    onnx.save(model, path := tmp_path / "model.onnx")
+    options = {"dashboard_address": None, "host": "127.0.0.1", "local_directory": tmp_path}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        assert len(client.run(become_a_board)) == 2
+        flags = ["--log", str(tmp_path / "log"), "--budget", "0.01s"]
+        assert main(["tune", str(path), *flags, "--dask", cluster.scheduler_address]) == 0
+    log = Log.read(tmp_path / "log")
+    assert len(log.trials) > 2 and not any(trial.failure for trial in log.trials)
+    assert {record.machine.cpu for record in [*log.trials, *log.choices]} == {"Board"}
+    assert "on Board" in capsys.readouterr().out and cpu_name() != "Board"
+
+
+def test_sve_is_tuned_under_qemu(tmp_path):
+    runtime = os.environ.get("KPAD_ARM_RUNTIME")
+    if not (runtime and shutil.which("qemu-aarch64")):
+        pytest.skip("this machine cannot run SVE; see docs/kernels.md")
+    model = parse("float[N,5,37] x, float[37,45] W { y = MatMul(x, W) }")
+    qemu = "qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu max,pauth=off,sve-default-vector-length=32"
+    target, log = "aarch64-linux-gnu+sve", tmp_path / "log"
+    emulator = f"{qemu} '{runtime}/iree/_runtime_libs/iree-run-module'"
+    report = tune(model, log, 0.01, target=target, ranges={"x": [3, 5, 37]}, emulator=emulator)
+    [kernel] = report.kernels
+    assert (report.rejection, report.speedups, kernel.failures) == ("", [], 0)
+    assert report.machine.cpu.startswith(EMULATED) and "as fast" not in str(report)
+    assert is_applied(kernel.schedule, model, target=target, tuning_log=log)
+
+
+def test_a_range_is_tried_at_its_ends_and_between():
+    assert spread({"x": [1, (16, 256)]}) == [{"x": [1, n]} for n in (16, 64, 256)]
+    assert spread({}) == [{}]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"budget": 0}, "positive number of seconds"),
+        ({"ranges": {"x": [(9, 3), 64]}}, "goes from 9 to 3"),
+        ({"ranges": {"x": [(1, 30), 64]}}, r"the model takes \[20, 64\]"),
+        ({"target": "cuda"}, "kernels for CPUs"),
+        ({"target": "riscv64+v"}, "--dask"),
+        ({"emulator": "qemu-aarch64"}, "iree-run-module"),
+    ],
+)
+def test_bad_options_leave_no_log(options, message, model, tmp_path):
+    with pytest.raises(kpad.Error, match=message):
+        tune(model, tmp_path / "log", **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_workers_and_log_readers_load_no_compiler():
+    check = "import sys, kpad.tuning.worker; assert 'iree.compiler' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
