@@ -11,11 +11,23 @@ from onnx.backend import base
 from kpad import api
 from kpad.errors import Error
 from kpad.lowering import UnsupportedNodes
+from kpad.pipelines.compiler import read_and_lower
 from kpad.weights import Array
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 _KEPT_VARIANTS = 16
+
+
+def refusal_of(model: onnx.ModelProto, shapes: api.Shapes | None = None) -> Error | None:
+    """What can be said against a model before compiling it, and before seeing any input."""
+    try:
+        read_and_lower(model, shapes)
+    except Error as failure:
+        return (
+            None if isinstance(failure, UnsupportedNodes) and failure.constant_inputs else failure
+        )
+    return None
 
 
 class PreparedModel(base.BackendRep):
@@ -83,6 +95,11 @@ class PreparedModel(base.BackendRep):
 
 
 class Backend(base.Backend):
+    @classmethod
+    def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+        """Whether `prepare` would accept it. Nothing is compiled."""
+        return cls.supports_device(device) and refusal_of(model, kwargs.get("shapes")) is None
+
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         """Takes `threads`, `shapes` and `padding` as `kpad.compile` does."""

@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 import onnx_ir
 
-from kpad.frontend.facts import Op
+from kpad.frontend.facts import Op, Unsupported
 from kpad.frontend.graphs import Names, redirect_uses, replace_outputs
 from kpad.frontend.reader import inline_functions
 
@@ -68,7 +68,7 @@ def _standard_function(op: Op, schema: Any, opset: int) -> onnx_ir.Function | No
         ]
         data = schema.get_context_dependent_function_with_opset_version(
             max(varying),
-            onnx_ir.serde.serialize_node(op.node).SerializeToString(),
+            _with_plain_names(op.node).SerializeToString(),
             [proto.SerializeToString() for proto in types],
         )
     elif fixed:
@@ -85,6 +85,23 @@ def _standard_function(op: Op, schema: Any, opset: int) -> onnx_ir.Function | No
             proto.node.append(onnx.helper.make_node("Constant", [], [f"_{position}"], value_int=0))
             proto.output[position] = f"_{position}"
     return onnx_ir.serde.deserialize_function(proto)
+
+
+def _with_plain_names(node: onnx_ir.Node) -> onnx.NodeProto:
+    """ONNX writes the nodes of a graph attribute into the body as text, and parses that."""
+    proto = onnx_ir.serde.serialize_node(node)
+    for graph in (attribute.g for attribute in proto.attribute if attribute.HasField("g")):
+        defined: list[Any] = [*graph.input, *graph.initializer]
+        names = [value.name for value in defined] + [n for each in graph.node for n in each.output]
+        plain = {name: f"v{number}" for number, name in enumerate(names)} | {"": ""}
+        if any(name not in plain for each in graph.node for name in each.input):
+            raise Unsupported("its graph attribute must not read values from outside")
+        for value in (*defined, *graph.output):
+            value.name = plain[value.name]
+        for each in graph.node:
+            for listed in (each.input, each.output):
+                listed[:] = [plain[name] for name in listed]
+    return proto
 
 
 def _plain(shape: tuple[object, ...] | None) -> list[int | str] | None:

@@ -19,7 +19,7 @@ def test_a_sample_of_the_node_tests():
     tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "node_tests.py"))
     plain = [case for _, case in sorted(tool["cases"]().items()) if tool["is_plain"](case)]
     sample = random.Random(0).sample(plain, SAMPLE_SIZE)
-    accepted = [case for case in sample if not tool["refusal_of"](case)]
+    accepted = [case for case in sample if kpad.backend.is_compatible(case.model)]
     assert len(accepted) >= 0.95 * SAMPLE_SIZE
     for batch in tool["batches"](accepted):
         for case, (outcome, details) in zip(batch, tool["check"]("kpad", batch), strict=True):
@@ -33,6 +33,12 @@ def test_an_input_that_must_be_a_constant_is_compiled_in():
         assert_array_equal(prepared.run([x, np.array([axis])]).y, x.sum(-axis))
     with pytest.raises(kpad.Error, match="'a' is missing"):
         prepared.run({"x": x})
+
+
+def test_what_is_compatible():
+    assert kpad.backend.is_compatible(parse("float[2] x, int64[1] a { y = ReduceSum(x, a) }"))
+    assert not kpad.backend.is_compatible(parse("float[2] x { y = RandomNormalLike(x) }"))
+    assert not kpad.backend.is_compatible(parse("float[2] x { y = Neg(x) }"), "CUDA")
 
 
 def test_run_node_and_devices():

@@ -20,6 +20,8 @@ def _transform(b: Builder, op: Call, x: Tensor, length: Dim, is_half: bool) -> T
     *outer, given, parts = x.shape
     if not isinstance(length, int) or not isinstance(given, int) or length > MAX_LENGTH:
         raise Unsupported(f"the transform's length must be static, and at most {MAX_LENGTH}")
+    if not isinstance(parts, int):
+        raise Unsupported("the last axis of its input must have a static size")
     if length < 1 or parts not in (1, 2):
         raise op.error("it needs a positive length, and a last axis of size 1 or 2")
     is_inverse, half, dtype = op.attr("inverse", 0), length // 2 + 1, working_type(x.dtype)
