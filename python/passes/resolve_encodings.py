@@ -15,7 +15,7 @@ from kpad.passes.base import Compilation, Padding, Pass
 from kpad.passes.encoded_values import Extent, find_extents
 from kpad.passes.notes import notes_of, set_note
 from kpad.passes.padding_cost import MAX_EXTRA_MEMORY, choose_padding
-from kpad.targets import find_target
+from kpad.targets import Target, find_target
 from kpad.weights import Weights
 
 
@@ -45,6 +45,9 @@ class ResolveEncodings(Pass):
         choice = choose_padding(extent, target, self.padding, self.max_extra_memory)
         layout = Layout(extent.encoding.reduction_dims, choice.zeros, choice.gap)
         reason = choice.reason
+        gap = _tuned_gap(extent, choice.gap, target) if self.padding == "auto" else choice.gap
+        if gap != choice.gap:
+            layout, reason = replace(layout, gap=gap), "tuning chose the gap between its rows"
         if panel := _panel(extent, weights):
             layout = replace(layout, gap=0, panel=panel[0], panel_dim=panel[1])
             reason = "the kernel loads its vectors from panels"
@@ -66,6 +69,20 @@ def _with_layout(extent: Extent, layout: Layout) -> Encoding:
         depth, size = tensor.shape[layout.k_dims[-1]], element_bytes(tensor.element_type)
         layout = encoding.choose_layout(layout, depth, size)
     return encoding.with_layout(layout)
+
+
+def _tuned_gap(extent: Extent, usual: int, target: Target) -> int:
+    """The largest that a reader's schedule asks for."""
+    tensor, k_dims, gaps = extent.values[0].type, extent.encoding.reduction_dims, []
+    if not k_dims or k_dims[-1] != tensor.rank - 1 or tensor.is_dynamic_dim(k_dims[-1]):
+        return usual
+    size = element_bytes(tensor.element_type)
+    for contraction, number in extent.contractions:
+        tag = tag_of(enclosing_region(contraction.op))
+        roles = roles_of(contraction, Shapes()) if tag and tag.row_gap >= 0 else None
+        is_asked = tag and roles and roles.lhs == number
+        gaps.append(tag.row_gap * target.cache_line // size if tag and is_asked else usual)
+    return max(gaps, default=usual)
 
 
 def _panel(extent: Extent, weights: Weights) -> tuple[int, int] | None:

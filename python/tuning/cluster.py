@@ -16,6 +16,7 @@ _PATIENCE = 10  # seconds, for the scheduler and then for a first worker
 def dask_executors(address: str, target: str, threads: int | None) -> Iterator[list[Executor]]:
     """One for each kind of machine that can run the target."""
     try:
+        from dask import config
         from distributed import Client
     except ImportError:
         raise Error("--dask needs Dask: pip install 'kpad[dask]'") from None
@@ -23,7 +24,8 @@ def dask_executors(address: str, target: str, threads: int | None) -> Iterator[l
         client = Client(address, timeout=_PATIENCE, set_as_default=False)
     except (OSError, ValueError, RuntimeError) as failure:
         raise Error(f"{address}: no Dask scheduler answers there: {failure}") from None
-    with client:
+    # Weights are sent on purpose.
+    with client, config.set({"distributed.admin.large-graph-warning-threshold": "1 TB"}):
         try:
             client.wait_for_workers(1, _PATIENCE)
             answers = client.run(introduce, target, threads, None, on_error="return")

@@ -16,6 +16,7 @@ from kpad.runtime.devices import driver_name, worker_flags
 from kpad.runtime.session import parameter_index
 from kpad.tuning.contests import Case, Code, Contest, Outcome, mismatch
 from kpad.tuning.machine import EMULATED
+from kpad.tuning.sandbox import renew_timeout
 from kpad.weights import SCOPE, Array
 
 _RUN, _BENCHMARK = "iree-run-module", "iree-benchmark-module"
@@ -82,6 +83,7 @@ class Emulator:
 
     def _run(self, tool: str, *flags: str) -> str:
         command = [*self.command, str(self.tools / tool), *flags]
+        renew_timeout()
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise Error(

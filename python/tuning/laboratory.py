@@ -22,12 +22,13 @@ from kpad.tuning.log import Schedule, Trial
 from kpad.tuning.machine import Machine
 from kpad.tuning.space import schedule_of
 from kpad.tuning.timing import results_of
-from kpad.tuning.verdicts import speedups
+from kpad.tuning.verdicts import standings
 from kpad.tuning.worker import SANDBOX, measure
 from kpad.weights import Array
 
 T = TypeVar("T")
 Batch: TypeAlias = tuple[Kernel, Sequence[Schedule]]
+Codes: TypeAlias = list[Code | str]  # the default's and then a batch's, or why one has none
 
 _MOST_BUILDERS = 8  # they share the GIL while they generate kernels
 _REFERENCE_SECONDS = 300
@@ -48,30 +49,29 @@ class Laboratory:
     padding: Padding = "auto"
     emulator: Emulator | None = None
     cold_bytes: int = 0
-    timeout: float = 60  # for a batch, beyond the time that it is meant to take
+    timeout: float = 60  # for one call of a kernel or a model
     builders: int = field(default_factory=lambda: min(len(usable_cores()), _MOST_BUILDERS))
     _builders: dict[str, Builder] = field(default_factory=dict)
     _cases: dict[str, list[Case] | str] = field(default_factory=dict)
 
     def run(self, batches: Sequence[Batch], rounds: int, seconds: float) -> list[Result]:
         """Everything is built before anything is timed, since the two may share a machine."""
-        built = self.build(batches)
+        return self.time(batches, self.build(batches), rounds, seconds)
+
+    def time(
+        self, batches: Sequence[Batch], built: Sequence[Codes], rounds: int, seconds: float
+    ) -> list[Result]:
         contests = [
-            Contest(sound, cases, [kernel.result_type], self.machine.threads, rounds, seconds)
-            if isinstance(codes[0], Code) and not isinstance(cases, str)
-            else None
+            self._contest(kernel, codes, rounds, seconds)
             for (kernel, _), codes in zip(batches, built, strict=True)
-            for cases, sound in [
-                (self._cases[kernel.site.key], [c for c in codes if isinstance(c, Code)])
-            ]
         ]
-        answers = iter(self.hold([replace(c, cold_bytes=self.cold_bytes) for c in contests if c]))
+        answers = iter(self.hold([contest for contest in contests if contest]))
         return [
             self._result(batch, codes, *(next(answers) if contest else (self.machine.cpu, [])))
             for batch, codes, contest in zip(batches, built, contests, strict=True)
         ]
 
-    def build(self, batches: Sequence[Batch]) -> list[list[Code | str]]:
+    def build(self, batches: Sequence[Batch]) -> list[Codes]:
         target = find_target(self.machine.target)
         new = {k.site.key: k for k, _ in batches if k.site.key not in self._builders}
         self._builders |= {
@@ -92,12 +92,20 @@ class Laboratory:
         """The CPU that measured each, and its outcomes."""
         futures = [submit(self.executor, measure, c, self.timeout, self.emulator) for c in contests]
         # A contest may be held again in parts, and wait for others on its machine.
-        patience = sum((len(c.codes) + 2) * (c.seconds + self.timeout) for c in contests)
+        patience = sum(
+            (len(c.codes) + 2) * (c.seconds + len(c.cases) * self.timeout) for c in contests
+        )
         return [result_of(future, patience) for future in futures]
 
-    def _result(
-        self, batch: Batch, codes: list[Code | str], cpu: str, measured: list[Outcome]
-    ) -> Result:
+    def _contest(self, kernel: Kernel, codes: Codes, rounds: int, seconds: float) -> Contest | None:
+        cases = self._cases[kernel.site.key]
+        if isinstance(codes[0], str) or isinstance(cases, str):
+            return None
+        sound, types = [code for code in codes if isinstance(code, Code)], [kernel.result_type]
+        threads = self.machine.threads
+        return Contest(sound, cases, types, threads, rounds, seconds, cold_bytes=self.cold_bytes)
+
+    def _result(self, batch: Batch, codes: Codes, cpu: str, measured: list[Outcome]) -> Result:
         (kernel, schedules), rest = batch, iter(measured)
         cases = self._cases[kernel.site.key]
         unmeasured = Outcome([], cases if isinstance(cases, str) else "the default has no code")
@@ -112,10 +120,13 @@ class Laboratory:
                 blank,
                 schedule=schedule,
                 seconds=[_short(statistics.median(times)) for times in outcome.seconds],
-                speedups=list(map(_short, speedups(outcomes[0], outcome))),
+                speedups=list(map(_short, gains)),
             )
-            for schedule, outcome in zip(
-                [schedule_of(kernel.site.tag), *schedules], outcomes, strict=True
+            for schedule, outcome, gains in zip(
+                [schedule_of(kernel.site.tag), *schedules],
+                outcomes,
+                standings(outcomes),
+                strict=True,
             )
         ]
         return Result(trials, outcomes)

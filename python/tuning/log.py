@@ -18,6 +18,7 @@ VERSION = 1
 _START = b'{"version": '
 
 Schedule: TypeAlias = dict[str, Any]  # fields of a `KernelTag`
+Schedules: TypeAlias = dict[str, Schedule | None]  # by kernel; None for its default
 
 
 def text_of(schedule: Schedule) -> str:
@@ -47,10 +48,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Choice:
-    """For each kernel of one model, the schedule to compile it with; None for the default."""
+    """For each kernel of one model, the schedule to compile it with."""
 
     machine: Machine
-    schedules: dict[str, Schedule | None]
+    schedules: Schedules
     line: int = field(default=0, compare=False)
 
 

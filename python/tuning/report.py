@@ -26,7 +26,8 @@ class Report:
     kernels: list[KernelReport]
     shapes: list[str]  # of the inputs, at each size that was tuned for
     speedups: list[float]  # of the whole model, at each of those; empty if it was not timed
-    rejection: str  # why the defaults stay; empty if the log now has faster schedules
+    rejection: str  # of the winners; empty if the log now has them
+    keeps_earlier: bool = False  # then an earlier run's schedules stay, and else the defaults
 
     def __str__(self) -> str:
         machine, is_real = self.machine, not self.machine.is_emulated
@@ -49,7 +50,8 @@ class Report:
         for shapes, speedup in zip(self.shapes, self.speedups, strict=False):
             lines.append(printable(f"the whole model, on {shapes}: {speedup:.3f} times as fast"))
         if self.rejection:
-            lines.append(f"The default schedules stay: {self.rejection}.")
+            kept = "earlier" if self.keeps_earlier else "default"
+            lines.append(printable(f"The {kept} schedules stay: {self.rejection}."))
         elif not is_real:
             lines.append("These schedules give the right answers. An emulator cannot time them.")
         return "\n".join(lines)

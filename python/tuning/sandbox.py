@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from multiprocessing import Pipe
@@ -29,15 +30,15 @@ class Sandbox:
         self._child: _Child | None = None
 
     def call(self, timeout: float, function: Callable[..., T], *arguments: Any) -> T:
-        """Raises an `Error` for whatever goes wrong in the call."""
+        """Raises an `Error` for whatever goes wrong in the call. It may use `renew_timeout`."""
         with self._lock:
-            if self._child is None or self._child.process.poll() is not None:
+            if self._child is None or not self._child.is_waiting():
                 self._child = _Child()
             child, self._child = self._child, None
             try:
                 child.connection.send((timeout, function, arguments))
                 failure, result = child.connection.recv()
-                self._child = None if failure else child
+                self._child, child.last_used = None if failure else child, time.monotonic()
             except (EOFError, OSError):
                 failure = _ending(child.process.wait(), timeout)
             finally:
@@ -58,9 +59,14 @@ class _Child:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,
+                process_group=0,
             )
         self.end = weakref.finalize(self, _end, self.process, self.connection, os.getpid())
+        self.last_used = time.monotonic()
+
+    def is_waiting(self) -> bool:
+        """And not about to give up."""
+        return self.process.poll() is None and time.monotonic() < self.last_used + _IDLE_SECONDS / 2
 
 
 def _end(process: "subprocess.Popen[bytes]", connection: Connection, parent: int) -> None:
@@ -78,6 +84,12 @@ def _ending(status: int, timeout: float) -> str:
     return f"its process crashed ({cause})"
 
 
+def renew_timeout() -> None:
+    """For a call of many steps, each of which may then take that long."""
+    _, timeout = signal.getitimer(signal.ITIMER_REAL)
+    signal.setitimer(signal.ITIMER_REAL, timeout, timeout)
+
+
 def serve(descriptor: int) -> None:
     """The child's side. Its own alarm ends it, even if the parent has been killed."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -85,7 +97,7 @@ def serve(descriptor: int) -> None:
     with contextlib.suppress(EOFError, BrokenPipeError):
         while connection.poll(_IDLE_SECONDS):
             timeout, function, arguments = connection.recv()
-            signal.setitimer(signal.ITIMER_REAL, timeout)
+            signal.setitimer(signal.ITIMER_REAL, timeout, timeout)
             try:
                 answer = "", function(*arguments)
             except Exception as failure:  # few of IREE's can be pickled

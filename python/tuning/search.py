@@ -9,12 +9,12 @@ from typing import Protocol
 
 from kpad.tuning.extraction import Kernel
 from kpad.tuning.laboratory import Batch, Laboratory, sizes_of
-from kpad.tuning.log import Log, Schedule, Trial, text_of
+from kpad.tuning.log import Log, Schedule, Schedules, Trial, text_of
 from kpad.tuning.space import Space, objection, schedule_of
 from kpad.tuning.verdicts import is_faster
 
-_BATCH, _ROUNDS = 8, 5
-_FINALISTS, _FINAL_ROUNDS = 5, 45
+_BATCH, _ROUNDS = 8, 7
+_FINALISTS, _FINAL_ROUNDS = 8, 45
 _MARGIN = 0.01
 
 
@@ -98,6 +98,15 @@ class Search:
                 if machine.is_emulated or is_faster(default, outcome, _MARGIN)
             ]
             task.winner = max(winners, key=lambda trial: trial.merit, default=None)
+
+    def earlier_choice(self) -> Schedules:
+        """The last that was made for these very kernels on this machine; else empty."""
+        sites = {task.kernel.site.key: task.kernel.site for task in self._tasks}
+        for choice in reversed(self._log.choices):
+            if choice.machine == self._laboratory.machine and choice.schedules.keys() == set(sites):
+                is_bad = any(s and objection(sites[k], s) for k, s in choice.schedules.items())
+                return {} if is_bad else choice.schedules
+        return {}
 
     def _leaders(self, task: Task) -> list[Schedule]:
         """An emulator cannot tell what is faster, so there any that works will do."""

@@ -106,7 +106,7 @@ class Space:
 
     def sample(self, source: random.Random) -> Schedule | None:
         schedule = {name: source.choice(values) for name, values in self.values.items()}
-        return self._normalized(schedule | self._any_tile(source))
+        return self.normalized(schedule | self._any_tile(source))
 
     def mutate(self, schedule: Schedule, source: random.Random) -> Schedule | None:
         """Changes one field, or a few."""
@@ -116,21 +116,21 @@ class Space:
                 changed |= self._any_tile(source)
             else:
                 changed[name] = source.choice(self.values[name])
-        return self._normalized(changed)
+        return self.normalized(changed)
 
     def adopt(self, schedule: Schedule) -> Schedule | None:
         """Another kernel's, as far as it applies here."""
         default = schedule_of(self.site.tag)
         if (schedule["tile_rows"], schedule["tile_vectors"]) not in self.tiles:
             return None
-        return self._normalized(
+        return self.normalized(
             {name: v if v in self.values[name] else default[name] for name, v in schedule.items()}
         )
 
     def _any_tile(self, source: random.Random) -> Schedule:
         return dict(zip(("tile_rows", "tile_vectors"), source.choice(self.tiles), strict=True))
 
-    def _normalized(self, schedule: Schedule) -> Schedule | None:
+    def normalized(self, schedule: Schedule) -> Schedule | None:
         tag, sizes = replace(self.site.tag, **schedule), self.largest
         panels = -(-(sizes.depth if tag.name == "attention" else sizes.columns) // tag.panel)
         schedule["block_panels"] = min(tag.block_panels, panels)

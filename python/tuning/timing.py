@@ -12,10 +12,12 @@ from kpad.runtime.arrays import ALIGNMENT, aligned_bytes, aligned_copy, bytes_of
 from kpad.runtime.devices import get_device
 from kpad.runtime.session import Session
 from kpad.tuning.contests import Code, Contest, Outcome, mismatch
+from kpad.tuning.sandbox import renew_timeout
 from kpad.weights import Array
 
 _TURN_SECONDS = 0.002  # as long again goes before it, while the last turn's threads stop spinning
-_HOPELESS = 1.3  # times the fastest; two rounds are enough to say so
+_HOPELESS = 1.3  # times the fastest; a fifth of the rounds is enough to say so
+_OVERTIME, _FEWEST_ROUNDS = 30, 6  # after that many seconds too long, these will do
 
 
 def results_of(code: Code, inputs: Sequence[list[Array]], types: list[str]) -> list[list[Array]]:
@@ -39,20 +41,25 @@ def hold_contest(contest: Contest) -> list[Outcome]:
     for case, inputs in zip(contest.cases, cases, strict=True):
         expected = case.expected or sessions[0]([*inputs, *streamed[0]])
         for n, session in enumerate(sessions):
+            renew_timeout()
             actual = session([*inputs, *streamed[n]])
             failures[n] = failures[n] or mismatch(actual, expected, contest.tolerance)
 
     times: list[list[list[float]]] = [[[] for _ in cases] for _ in sessions]
     racing = [n for n, failure in enumerate(failures) if not failure]
     stop, supply = time.perf_counter() + contest.seconds, _WeightSupply(contest.cold_bytes)
+    # One thread's own clock stops while another process has its core.
+    clock = time.thread_time if contest.threads == 1 else time.perf_counter
     for done in range(1, contest.rounds + 1):
         for number, inputs in enumerate(cases):
             for n in racing if done % 2 else reversed(racing):
-                times[n][number].append(_take_turn(sessions[n], inputs, supply.like(streamed[n])))
-        if done == 2 and len(racing) > 2:
+                weights = supply.like(streamed[n])
+                times[n][number].append(_take_turn(sessions[n], inputs, weights, clock))
+        if done == max(2, contest.rounds // 5) and len(racing) > 2:
             best = {n: statistics.geometric_mean(map(min, times[n])) for n in racing}
             racing = [n for n in racing if n == 0 or best[n] < _HOPELESS * min(best.values())]
-        if time.perf_counter() > stop and 3 * done >= contest.rounds:
+        late = time.perf_counter() - stop
+        if late > (0 if 3 * done >= contest.rounds else _OVERTIME) and done >= _FEWEST_ROUNDS:
             break
     return [Outcome(*pair) for pair in zip(times, failures, strict=True)]
 
@@ -63,14 +70,20 @@ def _load(code: Code, types: list[str], threads: int, aligned: Callable[[Array],
     return Session(get_device("local", threads), code.module, code.entry, weights, dtypes)
 
 
-def _take_turn(session: Session, inputs: list[Array], weights: Iterator[list[Array]]) -> float:
+def _take_turn(
+    session: Session,
+    inputs: list[Array],
+    weights: Iterator[list[Array]],
+    clock: Callable[[], float],
+) -> float:
     for _ in ("to warm up", "to count"):
+        renew_timeout()
         times, stop = list[float](), time.perf_counter() + _TURN_SECONDS
         while not times or time.perf_counter() < stop:
             arguments = [*inputs, *next(weights)]
-            start = time.perf_counter()
+            start = clock()
             session(arguments)
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
     return statistics.median(times)
 
 

@@ -2,9 +2,7 @@
 
 import math
 import os
-import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -20,7 +18,7 @@ from kpad.runtime.artifact import Artifact
 from kpad.runtime.devices import thread_count
 from kpad.runtime.feeds import shape_text
 from kpad.runtime.files import check_writable
-from kpad.tuning.contests import Case, Code, Contest
+from kpad.tuning.confirmation import WholeModel
 from kpad.tuning.cost_model import CostModel
 from kpad.tuning.emulation import Emulator
 from kpad.tuning.extraction import Kernel, extract_kernels
@@ -29,13 +27,13 @@ from kpad.tuning.log import Choice, Log
 from kpad.tuning.ranges import Ranges, arguments_at, sizes_in, spread
 from kpad.tuning.report import KernelReport, Report
 from kpad.tuning.search import Search, Task
+from kpad.tuning.selection import warn
 from kpad.tuning.space import Space
-from kpad.tuning.verdicts import is_faster, speedups
 from kpad.tuning.worker import introduce
 from kpad.weights import Array
 
 _MOST_COLD_BYTES = 256 << 20
-_MODEL_ROUNDS = 90
+_LEAST_SEARCHING = 0.5  # of the budget, however long the model takes to compile
 _CONFIRMING = 0.08  # of the budget: once for the kernels' finals, and once for the whole model
 
 
@@ -78,6 +76,7 @@ def tune(
         compiling = time.monotonic()
         default = compile_with(progress=progress)
         arguments = [arguments_at(default, point) for point in points]
+        _warn_of_unbounded_dims(default, arguments[0], points[0])
         progress("extracting its kernels")
         with errors_naming(source):
             lowered, sizes = read_and_lower(source, shapes), list(map(sizes_in, arguments))
@@ -87,25 +86,27 @@ def tune(
         laboratory = Laboratory(workers, machine, padding, emulated, _cold_bytes(default))
         tasks = [task_for(kernel, machine.threads, precision) for kernel in kernels]
         search = Search(tasks, laboratory, history, guide, progress)
-        search.explore(start + (1 - 2 * _CONFIRMING) * budget - compiling)
+        # The model is to be compiled once more, with the winners.
+        deadline = start + (1 - 2 * _CONFIRMING) * budget - compiling
+        search.explore(max(deadline, time.monotonic() + _LEAST_SEARCHING * budget))
+        if tasks and all(task.failure for task in tasks):
+            raise Error(f"no kernel could be measured: {tasks[0].failure}")
         progress("timing the leaders again")
         search.pick_winners(_CONFIRMING * budget)
+        progress("confirming on the whole model")
         winners = {task.kernel.site.key: task.chosen for task in tasks}
-        gains, rejection = list[float](), "nothing was reliably faster"
-        if any(winners.values()):
-            progress("confirming on the whole model")
-            tuned = _compile_choice(Choice(machine, winners), compile_with)
-            contest = _model_contest(default, tuned, arguments, machine.threads, budget, precision)
-            gains, rejection = _confirm(laboratory, contest)
-    if tasks and all(task.failure for task in tasks):
-        raise Error(f"no kernel could be measured: {tasks[0].failure}")
-    history.append([Choice(machine, dict.fromkeys(winners) if rejection else winners)])
+        decision = WholeModel(compile_with, default, arguments, precision).decide(
+            laboratory, winners, search.earlier_choice(), _CONFIRMING * budget
+        )
+    history.append([Choice(machine, decision.schedules or dict.fromkeys(winners))])
+    seconds = sum(task.seconds for task in tasks)
     return Report(
         machine,
-        [_report(task, sum(each.seconds for each in tasks)) for task in tasks],
+        [_report(task, seconds) for task in tasks],
         [_shapes_text(default, each) for each in arguments],
-        gains,
-        rejection if tasks else "the model has no matmul, convolution or attention to tune",
+        decision.speedups,
+        decision.rejection if tasks else "the model has no matmul, convolution or attention",
+        keeps_earlier=bool(decision.rejection and decision.schedules),
     )
 
 
@@ -120,48 +121,17 @@ def _cold_bytes(artifact: Artifact) -> int:
     return min(read, _MOST_COLD_BYTES)
 
 
-def _compile_choice(choice: Choice, compile_with: Callable[..., Artifact]) -> Artifact:
-    """The way that a user will, who then finds it in the cache."""
-    with tempfile.TemporaryDirectory(prefix="kpad-tune-") as folder:
-        Log(path := Path(folder, "log"), [], []).append([choice])
-        return compile_with(tuning_log=path, tuning_cpu=choice.machine.cpu)
-
-
-def _model_contest(
-    default: Artifact,
-    tuned: Artifact,
-    arguments: list[list[Array]],
-    threads: int,
-    budget: float,
-    precision: Precision,
-) -> Contest:
-    weights = tuned.weight_bytes | default.weight_bytes  # one key is one content
-    codes = [
-        Code(
-            each.module.tobytes(), each.signature.entry, {k: weights[k] for k in each.weight_bytes}
-        )
-        for each in (default, tuned)
-    ]
-    cases = [Case(inputs, None) for inputs in arguments]
-    types = [spec.dtype for spec in default.signature.outputs]
-    # Sums in another order are rounded otherwise, and rounding to few bits magnifies that.
-    tolerance = 1e-3 if precision == "f32" else 5e-2
-    return Contest(codes, cases, types, threads, _MODEL_ROUNDS, _CONFIRMING * budget, tolerance)
-
-
-def _confirm(laboratory: Laboratory, contest: Contest) -> tuple[list[float], str]:
-    """The model's speedups, and the reason if they are not good enough."""
-    [(cpu, (default, tuned))] = laboratory.hold([contest])
-    if failure := default.failure or tuned.failure:
-        return [], f"the whole model failed its check ({failure})"
-    if cpu != laboratory.machine.cpu:
-        return [], f"the whole model was timed on another CPU ({cpu})"
-    if laboratory.machine.is_emulated:
-        return [], ""
-    is_confirmed = is_faster(default, tuned, 0.0)
-    return speedups(
-        default, tuned
-    ), "" if is_confirmed else "the whole model was not reliably faster"
+def _warn_of_unbounded_dims(artifact: Artifact, arguments: list[Array], ranged: Shapes) -> None:
+    specs = artifact.signature.inputs
+    bounded = {dim for spec in specs if spec.name in ranged for dim in spec.shape} - {None}
+    for spec, array in zip(specs, arguments, strict=True):
+        is_open = any(not isinstance(dim, int) and dim not in bounded for dim in spec.shape)
+        if is_open and spec.name not in ranged:
+            warn(
+                f"warning: input {spec.name!r} has no range, so it is tuned at "
+                f"{shape_text(array.shape)} and may be slower at other sizes; see --range"
+            )
+            bounded |= set(spec.shape) - {None}
 
 
 def _report(task: Task, seconds: float) -> KernelReport:

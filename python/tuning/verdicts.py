@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 
 from kpad.tuning.contests import Outcome
 
@@ -12,6 +13,28 @@ _NOISE = 0.005  # of one case's median
 def speedups(default: Outcome, other: Outcome) -> list[float]:
     """For each case."""
     return [statistics.median(ratios) for ratios in _ratios(default, other)]
+
+
+def standings(outcomes: Sequence[Outcome]) -> list[list[float]]:
+    """Each one's speedups over the first; none for a failure.
+
+    They go by the others' pace in each round, so the first one's luck changes no ranking.
+    """
+    if outcomes[0].failure:
+        return [[] for _ in outcomes]
+    default, *others = (outcome.seconds for outcome in outcomes if not outcome.failure)
+    finishers = [seconds for seconds in others if len(seconds[0]) == len(default[0])] or [default]
+    field = Outcome(
+        [
+            list(map(statistics.geometric_mean, zip(*case, strict=True)))
+            for case in zip(*finishers, strict=True)
+        ]
+    )
+    first = speedups(field, outcomes[0])
+    return [
+        [] if each.failure else [a / b for a, b in zip(speedups(field, each), first, strict=True)]
+        for each in outcomes
+    ]
 
 
 def is_faster(default: Outcome, other: Outcome, margin: float) -> bool:

@@ -37,12 +37,12 @@ def introduce(target: str, threads: int | None, emulator: Emulator | None) -> Ma
 def measure(
     contest: Contest, timeout: float, emulator: Emulator | None = None
 ) -> tuple[str, list[Outcome]]:
-    """The name of the CPU that measured, and each code's outcome."""
+    """The name of the CPU that measured, and each code's outcome. `timeout` is for one call."""
     hold = emulator.hold_contest if emulator else hold_contest
 
     def attempt(part: Contest) -> list[Outcome]:
         try:
-            return SANDBOX.call(part.seconds + timeout, hold, part)
+            return SANDBOX.call(timeout, hold, part)
         except Error as failure:
             return [Outcome([], str(failure))] * len(part.codes)
 

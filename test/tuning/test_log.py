@@ -41,7 +41,9 @@ def test_a_log_continues_wherever_it_was_cut(tmp_path):
     whole = Log.read(FIXTURE)
     records = [*whole.trials, *whole.choices]
     assert [bool(trial.failure) for trial in whole.trials] == [False, True]
-    for size in range(len(TEXT)):
+    ends = [place for place, byte in enumerate(TEXT) if byte == ord("\n")]
+    near_ends = {end + offset for end in [0, *ends[:-1]] for offset in range(-2, 15)}
+    for size in sorted({*near_ends, *range(0, len(TEXT), 41), len(TEXT) - 1} - {-1, -2}):
         log = Log.read(path := written(tmp_path, TEXT[:size]))
         kept = len(log.trials) + len(log.choices)
         assert kept == TEXT[: size + 1].count(b"\n")

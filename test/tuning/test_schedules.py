@@ -1,4 +1,4 @@
-"""No field of a matmul's schedule changes its answers."""
+"""Each field of a matmul's schedule changes its code, and none its answers."""
 
 from dataclasses import replace
 
@@ -11,9 +11,41 @@ from support import assert_close, run_onnxruntime
 
 from kpad.ir.kernel_tag import set_tag, tag_of
 from kpad.ir.ops import REGION, find_ops
+from kpad.passes.base import Compilation
 from kpad.pipelines import Pipeline, read
+from kpad.pipelines.compiler import read_and_lower
+from kpad.pipelines.named import encoding_passes, generation_passes
+from kpad.tuning.space import FIELDS
 
 SMALL_BLOCKS = {"tile_vectors": 1, "block_panels": 2, "block_depth": 32}
+
+
+def reschedule(module, schedule):
+    for region in find_ops(module, REGION):
+        if (tag := tag_of(region)).name == "matmul":
+            set_tag(region, replace(tag, **schedule))
+
+
+def test_each_field_changes_the_code():
+    model = parse("float[300,96] x, float[96,200] W { r = Relu(x) y = MatMul(r, W) }")
+    changes = {"tile_rows": 4, "tile_vectors": 3, "block_rows": 48, "block_panels": 2}
+    changes |= {"block_depth": 32, "outer": "columns", "bands": 2, "unroll": 8}
+    changes |= {"prefetch_blocks": 0, "prefetch_steps": 16, "row_gap": 1}
+    assert set(changes) == set(FIELDS["matmul"])
+
+    def code(schedule):
+        lowered = read_and_lower(model)
+        module, compilation = lowered.module.operation, Compilation(lowered.weights)
+        with module.context, module.location:
+            for step in [*encoding_passes("x86_64+avx2"), *generation_passes()]:
+                step.run(module, compilation)
+                if step.name == "kpad-select-kernels":
+                    reschedule(module, schedule)
+        return module.get_asm()
+
+    usual = code({})
+    assert code({"tile_rows": 6}) == usual
+    assert [name for name, value in changes.items() if code({name: value}) == usual] == []
 
 
 @pytest.mark.parametrize(
@@ -34,12 +66,9 @@ def test_answers_do_not_depend_on_the_schedule(schedule, tmp_path):
     )
     onnx.save(model, path := tmp_path / "model.onnx")
 
-    def reschedule(module):
-        for region in find_ops(module, REGION):
-            if (tag := tag_of(region)).name == "matmul":
-                set_tag(region, replace(tag, **SMALL_BLOCKS, **schedule))
-
-    pipeline = Pipeline("cpu").insert_after("kpad-select-kernels", reschedule)
+    pipeline = Pipeline("cpu").insert_after(
+        "kpad-select-kernels", lambda module: reschedule(module, SMALL_BLOCKS | schedule)
+    )
     compiled = read(path).compile(pipeline, threads=3)
     for rows, columns in [(1, 1), (37, 70), (64, 129), (200, 230)]:
         feeds = inputs_for(model, M=rows, P=columns)

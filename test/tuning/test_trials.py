@@ -1,5 +1,7 @@
 """Kernels run by themselves, and whatever goes wrong with one schedule stays with it."""
 
+import functools
+import operator
 import os
 import random
 import time
@@ -15,9 +17,9 @@ from kpad.pipelines.compiler import read_and_lower
 from kpad.tuning.contests import Case, Contest, Outcome
 from kpad.tuning.extraction import extract_kernels
 from kpad.tuning.laboratory import Laboratory
-from kpad.tuning.sandbox import Sandbox
+from kpad.tuning.sandbox import Sandbox, renew_timeout
 from kpad.tuning.tuner import task_for
-from kpad.tuning.verdicts import is_faster
+from kpad.tuning.verdicts import is_faster, standings
 from kpad.tuning.worker import introduce, measure
 
 
@@ -71,6 +73,19 @@ def test_the_sandbox_outlives_crashes_and_hangs():
     with pytest.raises(kpad.Error, match=r"did not end in 0\.1 s"):
         sandbox.call(0.1, time.sleep, 600)
     assert sandbox.call(60, os.getpid) == sandbox.call(60, os.getpid) != os.getpid()
+
+
+def test_a_call_that_makes_progress_gets_more_time():
+    steps = [functools.partial(time.sleep, 0.2), renew_timeout] * 8
+    assert Sandbox().call(1.5, list, map(operator.call, steps)) == [None] * 16
+
+
+def test_the_defaults_luck_changes_no_ranking():
+    """By the medians of their ratios to it, the slower one would lead."""
+    default, fast, slow = [2.0, 1.0, 3.0], [0.9, 0.8, 0.8], [0.85, 0.9, 0.9]
+    outcomes = [*(Outcome([times]) for times in (default, fast, slow)), Outcome([], "it crashed")]
+    [first], [second], [third], failed = standings(outcomes)
+    assert second > third > first == 1 and not failed
 
 
 def test_only_a_clear_gain_at_every_size_counts():

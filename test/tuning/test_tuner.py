@@ -1,24 +1,29 @@
 """Whole runs. A budget this small allows one round of trials."""
 
 import os
+import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
 import pytest
-from onnx_text import parse
+from emulation import emulate, qemu
+from onnx_text import inputs_for, parse
+from support import assert_close, run_onnxruntime
 
 import kpad
 from kpad.api import compile_artifact
 from kpad.cli.main import main
 from kpad.tuning import tune
+from kpad.tuning.cluster import dask_executors
 from kpad.tuning.contests import Outcome
 from kpad.tuning.log import Log
 from kpad.tuning.machine import EMULATED, cpu_name
 from kpad.tuning.ranges import spread
-from kpad.tuning.worker import measure
+from kpad.tuning.worker import introduce, measure
 
 
 class Rigged(ThreadPoolExecutor):
@@ -56,31 +61,50 @@ def test_faster_kernels_are_kept_only_if_the_model_is_faster(model, tmp_path):
         file.write(b'{"version": 1, "kind": "tri')
     with Rigged(whole_model=1.01) as executor:
         again = tune(model, log, 0.01, executor=executor)
-    assert "not reliably faster" in str(again) and again.kernels[0].trials > kernel.trials
+    assert "The default schedules stay" in str(again) and again.kernels[0].trials > kernel.trials
     assert Log.read(log).choices[-1].schedules == {kernel.key: None}
 
 
 def test_a_dask_cluster_measures_on_its_own_cpus(model, tmp_path, capsys):
     distributed = pytest.importorskip("distributed")
 
-    def become_a_board():
+    def become(name):
         import kpad.tuning.worker
 
-        kpad.tuning.worker.cpu_name = lambda: "Board"
+        kpad.tuning.worker.cpu_name = lambda: name
 
     onnx.save(model, path := tmp_path / "model.onnx")
     options = {"dashboard_address": None, "host": "127.0.0.1", "local_directory": tmp_path}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with (
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
         distributed.Client(cluster) as client,
     ):
-        assert len(client.run(become_a_board)) == 2
+        first, _ = client.run(become, "Board")
         flags = ["--log", str(tmp_path / "log"), "--budget", "0.01s"]
         assert main(["tune", str(path), *flags, "--dask", cluster.scheduler_address]) == 0
+
+        client.run(become, "Server", workers=[first])
+        with dask_executors(cluster.scheduler_address, "cpu", 1) as executors:
+            answers = [
+                [each.submit(introduce, "cpu", 1, None) for _ in "123"] for each in executors
+            ]
+            names = sorted([answer.result().cpu for answer in group] for group in answers)
+        assert names == [["Board"] * 3, ["Server"] * 3]
     log = Log.read(tmp_path / "log")
     assert len(log.trials) > 2 and not any(trial.failure for trial in log.trials)
     assert {record.machine.cpu for record in [*log.trials, *log.choices]} == {"Board"}
     assert "on Board" in capsys.readouterr().out and cpu_name() != "Board"
+
+
+def test_a_scheduler_that_does_not_answer(monkeypatch):
+    pytest.importorskip("distributed")
+    monkeypatch.setattr("kpad.tuning.cluster._PATIENCE", 0.1)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(kpad.Error, match="no Dask"), dask_executors(address, "cpu", 1):
+            pass
 
 
 def test_sve_is_tuned_under_qemu(tmp_path):
@@ -88,14 +112,24 @@ def test_sve_is_tuned_under_qemu(tmp_path):
     if not (runtime and shutil.which("qemu-aarch64")):
         pytest.skip("this machine cannot run SVE; see docs/kernels.md")
     model = parse("float[N,5,37] x, float[37,45] W { y = MatMul(x, W) }")
-    qemu = "qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu max,pauth=off,sve-default-vector-length=32"
     target, log = "aarch64-linux-gnu+sve", tmp_path / "log"
-    emulator = f"{qemu} '{runtime}/iree/_runtime_libs/iree-run-module'"
+    emulator = shlex.join([*qemu("aarch64", 256), f"{runtime}/iree/_runtime_libs/iree-run-module"])
     report = tune(model, log, 0.01, target=target, ranges={"x": [3, 5, 37]}, emulator=emulator)
     [kernel] = report.kernels
     assert (report.rejection, report.speedups, kernel.failures) == ("", [], 0)
     assert report.machine.cpu.startswith(EMULATED) and "as fast" not in str(report)
     assert is_applied(kernel.schedule, model, target=target, tuning_log=log)
+    run = emulate(compile_artifact(model, target=target, tuning_log=log), tmp_path)
+    feeds = inputs_for(model, N=7)
+    for bits in (128, 512):
+        assert_close(run(feeds, bits), run_onnxruntime(model, feeds), 1e-5)
+
+
+def test_a_dynamic_dim_without_a_range_is_pointed_out(tmp_path, caplog):
+    model = parse("float[N] x, float[N] y, float[S] z { a = Add(x, y) b = Neg(z) }")
+    report = tune(model, tmp_path / "log", ranges={"x": [(2, 8)]})
+    assert [record.message.split("'")[1] for record in caplog.records] == ["z"]
+    assert "has no matmul" in str(report)
 
 
 def test_a_range_is_tried_at_its_ends_and_between():
