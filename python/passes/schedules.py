@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from kpad.encodings import Layout
-from kpad.ir.contraction import Roles
+from kpad.ir.contraction import Roles, has_window
 from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.shapes import Shapes
-from kpad.ir.structured import Structured
+from kpad.ir.structured import Structured, plain_loop
 from kpad.targets import VectorUnit
 
 # A block of weights is 128 KB, so that it and the next one fit any L2 beside the rows.
 _BLOCK_COLUMNS, _BLOCK_DEPTH, _BLOCK_ROWS = 64, 512, 144
+# A transposed left operand takes a cache line for each step of k, and few of those stay cached.
+_TRANSPOSED_COLUMNS, _TRANSPOSED_DEPTH = 256, 64
 # By the vectors across a tile. A narrow one loads more for each multiply-add.
 _COST_OF_A_VECTOR = {4: 1.0, 3: 1.01, 2: 1.08, 1: 1.6}
 
@@ -26,7 +28,8 @@ def matmul_schedule(
         return -(-columns // (count * vectors.lanes)) * count * _COST_OF_A_VECTOR[count]
 
     tile_vectors = min(range(vectors.tile_vectors, 0, -1), key=cost)
-    columns = min(columns, _BLOCK_COLUMNS)
+    is_transposed = _strides_down_long_columns(contraction, roles, shapes)
+    columns = min(columns, _TRANSPOSED_COLUMNS if is_transposed else _BLOCK_COLUMNS)
     return KernelTag(
         "matmul",
         vectors.lanes,
@@ -34,9 +37,17 @@ def matmul_schedule(
         tile_vectors,
         block_rows=_BLOCK_ROWS,
         block_panels=-(-columns // (tile_vectors * vectors.lanes)),
-        block_depth=_BLOCK_DEPTH,
+        block_depth=_TRANSPOSED_DEPTH if is_transposed else _BLOCK_DEPTH,
         instructions=vectors.instructions,
     )
+
+
+def _strides_down_long_columns(contraction: Structured, roles: Roles, shapes: Shapes) -> bool:
+    """Of the left operand, as in a weight's gradient."""
+    if has_window(contraction) or plain_loop(contraction.maps[roles.lhs][-1]) not in roles.rows:
+        return False
+    depth = shapes.of_loops(contraction)[contraction.reductions[-1]]
+    return not isinstance(depth, int) or depth > 2 * _TRANSPOSED_DEPTH
 
 
 def rescheduled_for(tag: KernelTag, weights: Layout) -> KernelTag:

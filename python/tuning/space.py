@@ -77,7 +77,7 @@ class Space:
             "tile_rows": _up_to(sizes.rows, [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14]),
             "tile_vectors": _up_to(-(-across // tag.lanes), range(1, 7)),
             "block_rows": _up_to(sizes.rows + 13, [24, 48, 72, 144, 216, 288, 576]),
-            "block_panels": [1, 2, 3, 4, 6, 8],
+            "block_panels": [1, 2, 3, 4, 6, 8, 16],
             "block_depth": _up_to(
                 sizes.depth, [64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096]
             ),
