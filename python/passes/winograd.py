@@ -1,6 +1,5 @@
 """Winograd's convolution: transform tiles of the image, multiply, and transform back."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,12 +7,13 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, tensor
 
+from kpad.ir import building
 from kpad.ir.arithmetic import index_constant
 from kpad.ir.constants import constant_loader, create_inline, derive_constant, splat_of
 from kpad.ir.contraction import as_contraction
 from kpad.ir.ops import create_empty, erase_dead_ops, find_ops, producer, replace_op, terminator_of
 from kpad.ir.regions import enclosing_region
-from kpad.ir.shapes import DYNAMIC, Shapes, static_shape
+from kpad.ir.shapes import DYNAMIC, Shapes
 from kpad.ir.structured import Structured, loop_symbol
 from kpad.ir.tiling import set_tile
 from kpad.passes.base import Compilation, Pass
@@ -127,10 +127,11 @@ def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
         kind,
         weights,
     )
-    products = _sum(
+    products = building.generic(
         [(spread, [a, b, n, y, x, k]), (spectra, [a, b, k, c])],
-        _zeros(shapes, [*planes, count]),
+        building.zeros(shapes, [*planes, count], f32),
         lambda left, right, total: arith.addf(total, arith.mulf(left, right)),
+        reductions=1,
     )
 
     half = step(of_result, products, [k, b, n, y, x, c], [side, size, *tiles, count], 0)
@@ -148,16 +149,7 @@ def _extend(shapes: Shapes, image: ir.Value, height: Dim, width: Dim) -> ir.Valu
         filler = splat_of(terminator_of(pad).operands[0])
         if filler is not None and filler.value == 0:
             image, low = pad.operands[0], list(pad.attributes["static_low"])
-    ends = [before + size for before, size in zip(low, shapes.of(image), strict=True)]
-    wholes = zip((images, height, width, channels), ends, strict=True)
-    high = [whole - end for whole, end in wholes]
-    shape = static_shape([end + after for end, after in zip(ends, high, strict=True)])
-    kind = ir.RankedTensorType.get(shape, ir.F32Type.get())
-    zero = arith.constant(kind.element_type, 0.0)
-    wider = tensor.PadOp(kind, image, [], _dynamic(shapes, high), low, static_shape(high))
-    with ir.InsertionPoint(wider.region.blocks.append(*[ir.IndexType.get()] * 4)):
-        tensor.YieldOp(zero)
-    return wider.result
+    return building.zero_padded(shapes, image, low, [images, height, width, channels])
 
 
 def _apply_matrix(
@@ -181,35 +173,4 @@ def _apply_matrix(
         return arith.addf(total, arith.mulf(element, factor, fastmath=fast), fastmath=fast)
 
     inputs = [(source, indices), (extent, [ir.AffineDimExpr.get(len(shape))])]
-    return _sum(inputs, _zeros(shapes, shape), body)
-
-
-def _zeros(shapes: Shapes, shape: list[Dim]) -> ir.Value:
-    kind = ir.RankedTensorType.get(static_shape(shape), ir.F32Type.get())
-    empty = create_empty(kind, _dynamic(shapes, shape))
-    return linalg.fill(arith.constant(kind.element_type, 0.0), outs=[empty])
-
-
-def _dynamic(shapes: Shapes, dims: list[Dim]) -> list[ir.Value]:
-    return [shapes.emit(dim) for dim in dims if not isinstance(dim, int)]
-
-
-def _sum(
-    inputs: Sequence[tuple[ir.Value, list[ir.AffineExpr]]],
-    start: ir.Value,
-    body: Callable[..., ir.Value],
-) -> ir.Value:
-    """A generic with a loop for each dim of the result, and one more that is reduced."""
-    rank = start.type.rank
-    maps = [*(indices for _, indices in inputs), list(map(ir.AffineDimExpr.get, range(rank)))]
-    kinds = [*["parallel"] * rank, "reduction"]
-    generic = linalg.GenericOp(
-        [start.type],
-        [value for value, _ in inputs],
-        [start],
-        ir.ArrayAttr.get([ir.AffineMapAttr.get(ir.AffineMap.get(rank + 1, 0, m)) for m in maps]),
-        ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds]),
-    )
-    with ir.InsertionPoint(block := generic.region.blocks.append(*[ir.F32Type.get()] * len(maps))):
-        linalg.YieldOp([body(*block.arguments)])
-    return generic.result
+    return building.generic(inputs, building.zeros(shapes, shape, f32), body, reductions=1)
