@@ -3,6 +3,7 @@
 import math as host
 from collections.abc import Callable
 
+from iree.compiler import ir
 from iree.compiler.dialects import math
 
 from kpad.lowering import doubles
@@ -21,9 +22,25 @@ def _in_f64(function: Function) -> Function:
     return lambda x: function(x.to(F64)).to(x.dtype)
 
 
+QUARTER_TURNS = "kpad.quarter_turns"
+
+
+def _marked_sine(name: str, quarter_turns: int) -> Function:
+    """The mark lets a pass compute it otherwise, for a GPU that has no f64."""
+
+    def sine(x: Scalar) -> Scalar:
+        result = _in_f64(doubles.FUNCTIONS[name])(x)
+        i64 = ir.IntegerType.get_signless(64)
+        result.value.owner.attributes[QUARTER_TURNS] = ir.IntegerAttr.get(i64, quarter_turns)
+        return result
+
+    return sine
+
+
 exp, tanh, erf, log = map(_native, ("exp", "tanh", "erf", "log"))
 log1p, expm1 = _native("log1p"), _native("expm1")
-sin, cos, tan, atan = (_in_f64(doubles.FUNCTIONS[name]) for name in ("sin", "cos", "tan", "atan"))
+tan, atan = (_in_f64(doubles.FUNCTIONS[name]) for name in ("tan", "atan"))
+sin, cos = _marked_sine("sin", 0), _marked_sine("cos", 1)
 
 
 def sqrt(x: Scalar) -> Scalar:

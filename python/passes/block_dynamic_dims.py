@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, tensor
+from iree.compiler.dialects import arith, linalg, tensor
 
 from kpad.ir import building
 from kpad.ir.constants import splat_of
@@ -81,12 +81,19 @@ def _blocked(contraction: Structured, blocks: dict[int, int], shapes: Shapes) ->
     def split(own: list[int]) -> list[Dim]:
         return [size for loop in own for size in parts[loop]]
 
-    inputs = []
+    inputs, k = [], contraction.reductions[-1]
     for value, own in zip(contraction.inputs, read, strict=True):
-        if blocks.keys() & own:
+        indices = [new for loop in own for new in loops[loop]]
+        if k in blocks and inputs:
+            # IREE would merge the two loops of k again if both operands had them side by side.
+            at = indices.index(loops[k][0]) - (own[-1] == k)
+            indices[at : at + 2] = indices[at + 1], indices[at]
+            dims = [[indices.index(new) for new in loops[loop]] for loop in own]
+            value = _gathered(shapes, value, dims, [split(order)[new] for new in indices])
+        elif blocks.keys() & own:
             value = building.zero_padded(shapes, value, [0] * len(own), whole(own))
-        value = building.expanded(shapes, value, _runs(own, parts), split(own))
-        inputs.append((value, [new for loop in own for new in loops[loop]]))
+            value = building.expanded(shapes, value, _runs(own, parts), split(own))
+        inputs.append((value, indices))
     kind = element_type(contraction.init)
 
     def body(left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
@@ -103,6 +110,27 @@ def _blocked(contraction: Structured, blocks: dict[int, int], shapes: Shapes) ->
     return tensor.extract_slice(
         visible, result, [], dynamic, [], [0] * rank, visible.shape, [1] * rank
     )
+
+
+def _gathered(
+    shapes: Shapes, source: ir.Value, dims: list[list[int]], shape: list[Dim]
+) -> ir.Value:
+    """A copy in blocks, with zeros at their ends. Each dim of `source` becomes those `dims`."""
+    kind, lasts = element_type(source), [shapes.emit(size - 1) for size in shapes.of(source)]
+
+    def element(unused: ir.Value) -> ir.Value:
+        position, is_inside = [], arith.constant(ir.IntegerType.get_signless(1), 1)
+        for (outer, *inner), last in zip(dims, lasts, strict=True):
+            index = linalg.IndexOp(outer).result
+            for dim in inner:
+                index = arith.addi(
+                    arith.muli(index, shapes.emit(shape[dim])), linalg.IndexOp(dim).result
+                )
+                is_inside = arith.andi(is_inside, arith.cmpi(arith.CmpIPredicate.ule, index, last))
+            position.append(arith.minui(index, last))
+        return arith.select(is_inside, tensor.extract(source, position), arith.constant(kind, 0.0))
+
+    return building.generic([], building.empty(shapes, shape, kind), element)
 
 
 def _runs(loops: list[int], parts: list[list[Dim]]) -> list[list[int]]:

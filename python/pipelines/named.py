@@ -15,6 +15,7 @@ from kpad.passes.resolve_encodings import ResolveEncodings
 from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.set_encodings import SetEncodings
 from kpad.passes.settle_encodings import SettleEncodings
+from kpad.passes.spread_procedures import SpreadProcedures
 from kpad.passes.use_attention_op import UseAttentionOp
 from kpad.passes.winograd import Winograd
 from kpad.program import Precision
@@ -31,6 +32,7 @@ def encoding_passes(
         # Its transforms magnify rounding errors.
         *([Winograd(target)] if precision == "f32" else []),
         AvoidDoubles(target),
+        SpreadProcedures(target),
         UseAttentionOp(target),
         BlockDynamicDims(target),
         FormDispatchRegions(target),

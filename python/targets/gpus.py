@@ -36,6 +36,8 @@ _VULKAN_BASELINE = (
     "cap:StorageBuffer16BitAccess,cap:StorageBuffer8BitAccess,"
     "ext:SPV_KHR_16bit_storage,ext:SPV_KHR_8bit_storage",
 )
+# IREE's SPIR-V back end fails on a kernel of plain loops whose tensors share a binding.
+_OWN_BINDINGS = "--iree-scheduling-optimize-bindings=false"
 
 
 def gpu_targets() -> list[Target]:
@@ -66,6 +68,8 @@ def _describe(name: str, api: str, architecture: str) -> Target:
     elif api == "vulkan":
         named = (f"--iree-vulkan-target={architecture}",)
         flags = _VULKAN_BASELINE if architecture == "baseline" else named
+    if api in ("vulkan", "metal"):
+        flags += (_OWN_BINDINGS,)
     driver = "hip" if api == "rocm" else api
     flags = (f"--iree-hal-target-device={driver}", *flags)
     return Target(name, driver, flags, 128, 512, k_tile_bytes, gpu=unit)

@@ -1,11 +1,12 @@
-"""The rewrites for AMD's GPUs, run on the CPU."""
+"""The rewrites for the GPUs whose kernels IREE generates, run on the CPU."""
 
 import numpy as np
 import pytest
-from onnx_text import inputs_for, parse
-from support import assert_close, run_onnxruntime
+from onnx_text import check, inputs_for, parse
+from support import assert_close, needs_device, run_onnxruntime
 
 import kpad
+from kpad.passes.avoid_doubles import AvoidDoubles
 from kpad.passes.base import Compilation
 from kpad.passes.block_dynamic_dims import BlockDynamicDims
 from kpad.passes.use_attention_op import UseAttentionOp
@@ -59,3 +60,28 @@ def test_fused_attention_gives_the_same_numbers(rewritten):
     feeds["bias"][..., 4, :66] = -np.inf
     feeds["m"][5] = False
     assert_close(compiled.run(None, feeds), run_onnxruntime(model, feeds))
+
+
+def test_sines_without_doubles(rewritten):
+    model = parse("float[N] x { s = Sin(x) c = Cos(x) }")
+    text, compiled = rewritten(model, AvoidDoubles("metal"))
+    assert "f64" not in text
+    x = np.geomspace(1e-20, 196_000, 20_000).astype(np.float32) * np.float32([[1], [-1]])
+    sines, cosines = compiled.run(None, {"x": x.ravel()})
+    np.testing.assert_allclose(sines, np.sin(x.ravel().astype(np.float64)), rtol=0, atol=3e-7)
+    np.testing.assert_allclose(cosines, np.cos(x.ravel().astype(np.float64)), rtol=0, atol=3e-7)
+    assert np.isnan(compiled.run(None, {"x": np.float32([2e5, np.inf, np.nan])})).all()
+
+
+@needs_device("vulkan")
+def test_scans_and_sorts_on_vulkan():
+    model = parse(
+        """float[N,6] x, int64[N,6] i { e = Exp(x) c = CumSum(e, 1) v, j = TopK(c, [2])
+        big = Mul(i, -5000000000) d = CumSum(big, 0) }"""
+    )
+    check(model, {"N": 3}, {"N": 70}, target="vulkan")
+
+
+def test_other_doubles_are_refused_by_name():
+    with pytest.raises(kpad.Error, match=r"Acos.*computed in f64, which vulkan lacks"):
+        kpad.compile(parse("float[4] x { y = Acos(x) }"), "vulkan")
