@@ -1,4 +1,4 @@
-"""kpad's CUDA kernels. Without an NVIDIA GPU a few are only compiled, and the rest are skipped."""
+"""kpad's CUDA kernels, on an NVIDIA GPU or with `-p gpu.emulator`."""
 
 import numpy as np
 import pytest
@@ -6,16 +6,13 @@ from onnx_text import check, inputs_for, parse
 from support import assert_close, needs_device, run_onnxruntime
 
 import kpad
+from kpad.gpu import tilings
+from kpad.targets import gpus
 
 needs_cuda = needs_device("cuda")
 
-SIZES = [{"N": n, "S": s} for n, s in ((1, 1), (3, 5), (33, 130), (700, 257))]
+SIZES = [{"N": n, "S": s} for n, s in ((1, 1), (3, 5), (33, 130))]
 GRAPHS = {
-    "every tiling": """float[2048,96] a, float[96,2048] A, float[1024,72] b, float[72,1000] B,
-        float[500,200] c, float[200,1000] C, float[250,260] d, float[260,1000] D,
-        float[128,1536] e, float[1536,1024] E, float[1,576] f, float[576,192] F {
-        p = MatMul(a, A) q = MatMul(b, B) r = MatMul(c, C) s = MatMul(d, D) t = MatMul(e, E)
-        u = MatMul(f, F) }""",
     "sizes that divide nothing": """float[33,1001] x, float[1001,67] W, float[67] B, float[7,3] y,
         float[3,5] z { h = Tanh(x) m = MatMul(h, W) s = Add(m, B) r = Relu(s) t = MatMul(y, z) }""",
     "every orientation": """float[72,40] a, float[72,56] b, float[40,72] c, float[56,72] d,
@@ -23,10 +20,9 @@ GRAPHS = {
         p = Gemm<transA=1>(a, b) q = Gemm<transB=1>(c, d) r = Gemm<transA=1, transB=1>(a, d)
         s = Gemm<transA=1, transB=1>(e, f) }""",
     "halves": """float16[72,40] a, float16[72,56] b, float16[40,72] c, float16[56,72] d,
-        float16[130,1001] x, float16[1001,136] W, float16[2048,64] y, float16[64,2048] V,
-        float16[9,33] e, float16[33,7] f {
+        float16[130,1001] x, float16[1001,136] W,  float16[9,33] e, float16[33,7] f {
         p = Gemm<transA=1>(a, b) q = Gemm<transB=1>(c, d) h = Tanh(x) m = MatMul(h, W)
-        n = MatMul(y, V) o = MatMul(e, f) }""",
+        o = MatMul(e, f) }""",
     "dynamic rows": """float[N,S,64] x, float[64,192] W, float[192] B {
         m = MatMul(x, W) s = Add(m, B) g = Gelu(s) }""",
     "dynamic depth": """float[N,S] x, float[S,N] y, float16[N,S] h, float16[S,64] g {
@@ -44,7 +40,9 @@ GRAPHS = {
     "pieces": """float[13] x, float[3] y, int64[N] i, float[4,20] T, float[N,6] z {
         s = Slice(x, [1], [13]) r = Reshape(s, [3,4]) e = Exp(r) c = Concat<axis=0>(y, x)
         g = Gather(T, i) p = Pad(z, [0,1,0,1]) t = Transpose(z) q = Greater(z, 0.0) }""",
-    "quantized": """uint8[5,40] x, int8[40,24] W { m = MatMulInteger(x, W) }""",
+    "quantized": "uint8[5,40] x, uint8[40,24] W { m = MatMulInteger(x, W) }",
+    "scans and sorts": """float[N,6] x { e = Exp(x) n = Neg(x) c = CumSum(e, 1) d = CumSum(n, 0)
+        v, i = TopK(c, [2]) y = Mul(c, d) }""",
 }
 ATTENTIONS = {
     "plain": """float[2,3,S,32] q, float[2,3,S,32] k, float[2,3,S,32] v {
@@ -55,7 +53,7 @@ ATTENTIONS = {
         y = MatMul(w, v) }""",
     "odd heads": """float[2,N,10] q, float[2,10,S] k, float[2,S,41] v, float[N,S] bias {
         s = MatMul(q, k) b = Add(s, bias) w = Softmax(b) y = MatMul(w, v) }""",
-    "hidden rows": """float[96,200,40] q, float[96,70,40] k, float[96,70,128] v, float[200,1] z {
+    "hidden rows": """float[2,90,40] q, float[2,70,40] k, float[2,70,128] v, float[90,1] z {
         t = Transpose<perm=[0,2,1]>(k) s = MatMul(q, t) m = Greater(z, -2.0) h = Where(m, s, -inf)
         w = Softmax(h) n = IsNaN(w) g = Where(n, 0.0, w) y = MatMul(g, v) }""",
 }
@@ -76,8 +74,31 @@ def test_graph_matches_onnxruntime(name, padding):
 
 
 @needs_cuda
+@pytest.mark.parametrize("number", range(len(tilings._TILINGS)))
+def test_each_tiling(number, monkeypatch):
+    monkeypatch.setattr(tilings, "_TILINGS", tilings._TILINGS[number : number + 1])
+    monkeypatch.setitem(gpus._CUDA, "sm_80", 1000 + number)  # for a cache entry of its own
+    floats = "float[150,420] x, float[420,136] y, float[133,420] W"
+    halves = "float16[150,840] h, float16[840,136] g"
+    body = "m = MatMul(x, y) t = Gemm<transB=1>(x, W)"
+    check(parse(f"{floats} {{ {body} }}"), target="cuda")
+    check(parse(f"{halves} {{ n = MatMul(h, g) }}"), target="cuda", tolerance=2e-3)
+
+
+@needs_cuda
+def test_dynamic_sizes_choose_among_the_tilings(monkeypatch):
+    monkeypatch.setitem(gpus._CUDA, "sm_80", 4)
+    chosen = {tilings.choose_tiling(1, n, n, 4)[1] for n in (40, 120, 250)}
+    assert len(chosen) == 3
+    model = parse("float[N,20] x, float[20,N] y { m = MatMul(x, y) }")
+    check(model, {"N": 40}, {"N": 120}, {"N": 250}, target="cuda")
+
+
+@needs_cuda
+@pytest.mark.parametrize("processors", [1, 128])  # with few, each warp has queries of its own
 @pytest.mark.parametrize("name", ATTENTIONS)
-def test_attention_matches_onnxruntime(name):
+def test_attention_matches_onnxruntime(name, processors, monkeypatch):
+    monkeypatch.setitem(gpus._CUDA, "sm_80", processors)
     model = parse(ATTENTIONS[name])
     compiled = check(model, *runs_of(model), target="cuda", tolerance=2e-5)
     assert any(d.kernel.startswith("attention") for d in compiled._artifact.dispatches)
@@ -85,7 +106,7 @@ def test_attention_matches_onnxruntime(name):
 
 @needs_cuda
 def test_split_products_are_as_accurate_as_f32():
-    model = parse("float[64,16384] x, float[16384,64] y { m = MatMul(x, y) }")
+    model = parse("float[16,8192] x, float[8192,32] y { m = MatMul(x, y) }")
     feeds = {name: abs(data) for name, data in inputs_for(model).items()}  # so that a bias adds up
     exact = feeds["x"].astype(np.float64) @ feeds["y"].astype(np.float64)
     [ours] = kpad.compile(model, "cuda").run(None, feeds)

@@ -1,7 +1,13 @@
 // RUN: kpad-opt %s --kpad-form-dispatch-regions=target=x86_64+avx2 --kpad-select-kernels=target=x86_64+avx2 | filecheck %s
-// RUN: kpad-opt %s --kpad-form-dispatch-regions=target=cuda --kpad-select-kernels=target=cuda | filecheck %s --check-prefix=GPU
+// RUN: kpad-opt %s --kpad-form-dispatch-regions=target=rocm --kpad-select-kernels=target=rocm | filecheck %s --check-prefix=GPU
+// RUN: kpad-opt %s --kpad-form-dispatch-regions=target=cuda --kpad-select-kernels=target=cuda | filecheck %s --check-prefix=CUDA
 // GPU:     flow.dispatch.region
-// GPU-NOT: kpad.kernel
+// GPU-NOT: kernel
+// CUDA: kpad.cuda_kernel = {name = "rows"
+// CUDA: kpad.cuda_kernel = {name = "matmul"
+// CUDA: kpad.cuda_kernel = {name = "attention"
+// CUDA: @doubles_are_left_to_iree(
+// CUDA-NOT: kernel
 !t = tensor<8x8xf32>
 
 // CHECK-LABEL: @producer_and_matmul(

@@ -5,7 +5,7 @@
 // RUN: %{iree-compile-cpu} %t.cpu --compile-to=executable-configurations | filecheck %s --check-prefix=CPU
 // RUN: kpad-opt %s --kpad-cuda-pipeline -o %t.cuda
 // RUN: %{iree-compile-cuda} %t.cuda --compile-to=stream | %{commands} | filecheck %s --check-prefix=STREAM
-// RUN: %{iree-compile-cuda} %t.cuda --compile-to=executable-configurations | filecheck %s --check-prefix=GPU
+// RUN: filecheck %s --check-prefix=CUDA < %t.cuda
 // RUN: kpad-opt %s --kpad-rocm-pipeline -o %t.rocm
 // RUN: %{iree-compile-rocm} %t.rocm --compile-to=stream | %{commands} | filecheck %s --check-prefix=STREAM
 // RUN: %{iree-compile-rocm} %t.rocm --compile-to=executable-configurations | filecheck %s --check-prefix=GPU
@@ -19,6 +19,9 @@
 // CPU: hal.interface.binding.subspan {{.*}} memref<128x4112xf32
 // CPU: hal.executable private
 // CPU: hal.interface.binding.subspan {{.*}} memref<128x4112xf32
+
+// CUDA: flow.dispatch @rows_0{{.*}} -> tensor<128x4128xf32>
+// CUDA: flow.dispatch @matmul_1{{.*}} (tensor<128x4128xf32>,
 
 // GPU: hal.executable private
 // GPU: hal.interface.binding.subspan {{.*}}128x4128xf32
