@@ -15,6 +15,7 @@ from kpad.emit import assembly
 PRODUCER_AND_MATMUL = (
     "float16[512,{0}] x, float16[{0},512] {1} {{ h = Tanh(x) m = MatMul(h, {1}) }}"
 )
+BLOCK_SHAPES = {"x": (1, 37, 128)}  # a dynamic length makes three kernels of each matmul
 # A kernel's first line; then a matrix core's instruction, a 128-bit load, and a narrow one.
 PATTERNS = {
     "cuda": (r"\.entry ", r"mma\.sync", r"cp\.async\.cg", r"cp\.async\.ca|ld\.global\S*\.b16"),
@@ -50,7 +51,7 @@ def test_dynamic_k_uses_matrix_cores(target):
 
 
 def test_ptxas_accepts_a_llama_block(tmp_path):
-    artifact = compile_artifact(llama_block(128, 4, 2, 250), target="cuda")
+    artifact = compile_artifact(llama_block(128, 4, 2, 250), target="cuda", shapes=BLOCK_SHAPES)
     kernels = {dispatch.kernel.partition("_")[0] for dispatch in artifact.dispatches}
     assert kernels == {"matmul", "attention", "rows"}
     if not shutil.which("ptxas"):
@@ -59,8 +60,6 @@ def test_ptxas_accepts_a_llama_block(tmp_path):
     subprocess.run(["ptxas", "-arch=sm_90", "-O0", "block.ptx"], cwd=tmp_path, check=True)
 
 
-@pytest.mark.parametrize(
-    ("target", "mark"), [("rocm", "_attention_"), ("metal", "kernel void"), ("cuda:sm_75", "sm_75")]
-)
+@pytest.mark.parametrize(("target", "mark"), [("rocm", "_attention_"), ("metal", "kernel void")])
 def test_iree_generates_a_llama_block(target, mark):
     assert mark in assembly(compile_artifact(llama_block(128, 4, 2, 250), target=target))

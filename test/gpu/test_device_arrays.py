@@ -55,7 +55,7 @@ def test_tensors_are_shared_with_pytorch():
 
     misaligned = torch.arange(25.0).cuda()[1:].reshape(3, 8)
     np.testing.assert_array_equal(model.run(["y"], {"x": misaligned, "i": indices})[0], 2 * X + 2)
-    with pytest.raises(kpad.Error, match="input 'x' cannot be shared .* contiguous"):
+    with pytest.raises(kpad.Error, match=r"input 'x' cannot be shared .* contiguous"):
         model.run(None, {"x": x.T.contiguous().T, "i": indices})
     with pytest.raises(kpad.Error, match="input 'i' holds 5, but it indexes a table of 5 rows"):
         model.run(None, {"x": x, "i": indices + 1})

@@ -2,8 +2,8 @@
 
 import pytest
 from mlir_graphs import Graph, poisoned
+from support import needs_device
 
-import kpad
 from kpad.pipelines import parse
 
 
@@ -18,20 +18,18 @@ def transformer_block(width):
     return g
 
 
-@pytest.mark.parametrize(("target", "width"), [("cuda", 250), ("rocm", 256)])
+@pytest.mark.parametrize(("target", "width"), [("cuda:sm_75", 250), ("rocm", 256)])
 def test_compiles_with_padding(target, width):
     module = parse(transformer_block(width).text())
-    assert "x288xf32" in str(module.run(target))
-    assert module.compile(target).outputs[0].shape == (2, None, 64)
+    pipeline = f"{target.partition(':')[0]}{{target={target}}}"
+    assert "x288xf32" in str(module.run(pipeline))
+    assert module.compile(pipeline).outputs[0].shape == (2, None, 64)
 
 
+@needs_device("vulkan")
 def test_runs_on_vulkan():
     graph = transformer_block(256)
     module = parse(graph.text())
     assert "x288xf32" in str(module.run("vulkan"))
     model = module.compile(poisoned("vulkan"))
-    try:
-        kpad.runtime.devices.get_device("vulkan", 1)
-    except kpad.Error:
-        pytest.skip("compiled, not run: there is no Vulkan device")
     graph.check(model)

@@ -4,6 +4,8 @@ IREE's real CUDA runtime calls driver.c, which hands each launch to an interpret
 """
 
 import ctypes
+import os
+import socket
 import subprocess
 import tempfile
 import traceback
@@ -12,14 +14,17 @@ from pathlib import Path
 from gpu.emulator.parser import parse_kernel
 from gpu.emulator.threads import Launch
 
-_LAUNCH = ctypes.CFUNCTYPE(
-    ctypes.c_int,
-    ctypes.c_char_p,
-    ctypes.c_char_p,
-    *[ctypes.POINTER(ctypes.c_uint)] * 2,
-    ctypes.c_uint,
-    ctypes.POINTER(ctypes.POINTER(ctypes.c_uint64)),
-)
+
+class _Request(ctypes.Structure):
+    _fields_ = (
+        ("module", ctypes.c_char_p),
+        ("name", ctypes.c_char_p),
+        ("used", ctypes.c_size_t),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("arguments", ctypes.c_uint64 * 256),
+    )
 
 
 def _load_driver():
@@ -35,19 +40,33 @@ def _load_driver():
     return driver
 
 
-@_LAUNCH
-def _launch(module, name, grid, block, shared_bytes, arguments):
-    try:
-        kernel = parse_kernel(module, name.decode())
-        values = {name: arguments[n][0] for n, name in enumerate(kernel.parameters)}
-        memory = ctypes.c_void_p.in_dll(_DRIVER, "memory").value
-        size = ctypes.c_size_t.in_dll(_DRIVER, "used").value
-        Launch(kernel, grid[:3], block[:3], shared_bytes, values, memory, size).run()
-    except Exception:
-        traceback.print_exc()
-        return 1
-    return 0
+def _serve(channel, memory):
+    while message := channel.recv(ctypes.sizeof(_Request)):
+        request = _Request.from_buffer_copy(message)
+        try:
+            kernel = parse_kernel(request.module, request.name.decode())
+            values = dict(zip(kernel.parameters, request.arguments, strict=False))
+            sizes = request.grid[:], request.block[:], request.shared_bytes
+            Launch(kernel, *sizes, values, memory, request.used).run()
+        except Exception:
+            traceback.print_exc()
+            channel.send(b"\1")
+        else:
+            channel.send(b"\0")
 
 
-_DRIVER = _load_driver()
-_DRIVER.set_launcher(_launch)
+def _start():
+    """The interpreter has a process of its own: IREE holds the GIL while a module initializes."""
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    set_up = _load_driver().set_up
+    set_up.restype = ctypes.c_size_t
+    memory = set_up(ours.fileno())
+    if not os.fork():
+        ours.close()
+        _serve(theirs, memory)
+        os._exit(0)
+    theirs.close()
+    ours.detach()
+
+
+_start()

@@ -6,18 +6,25 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 typedef struct { const char *module, *name; } Function;
-typedef int Launcher(const char *, const char *, unsigned *, unsigned *, unsigned, void **);
+typedef struct {
+  Function function;
+  size_t used;
+  unsigned grid[3], block[3], shared_bytes;
+  uint64_t arguments[256];
+} Request;
 
-static Launcher *launch;
-char *memory;  // never reused, and filled with NaN, so that a read of what nothing wrote shows
-size_t used;
+static int interpreter;  // a socket to its process
+static char *memory;  // never reused, and filled with NaN, so that a read of what nothing wrote shows
+static size_t used;
 
-void set_launcher(Launcher *launcher) {
-  launch = launcher;
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  memory = mmap(0, (size_t)1 << 35, PROT_READ | PROT_WRITE, flags, -1, 0);
+// A process that is forked after this call shares the memory.
+char *set_up(int socket) {
+  interpreter = socket;
+  int flags = MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE;
+  return memory = mmap(0, (size_t)1 << 35, PROT_READ | PROT_WRITE, flags, -1, 0);
 }
 
 static int succeed(void) { return 0; }
@@ -71,17 +78,29 @@ int cuMemcpyDtoH_v2(void *to, void *from, size_t size) { return cuMemcpyAsync(to
   }
 FILL(8) FILL(16) FILL(32)
 
-int cuModuleLoadDataEx(char **module, const char *text) { *module = strdup(text); return 0; }
+static char *shared_copy(const char *text) {
+  void *copy;
+  cuMemAlloc(&copy, strlen(text) + 1);
+  return strcpy(copy, text);
+}
+
+int cuModuleLoadDataEx(char **module, const char *text) { *module = shared_copy(text); return 0; }
 
 int cuModuleGetFunction(Function **function, const char *module, const char *name) {
-  *(*function = malloc(sizeof(Function))) = (Function){module, strdup(name)};
+  *(*function = malloc(sizeof(Function))) = (Function){module, shared_copy(name)};
   return 0;
 }
 
 int cuLaunchKernel(Function *f, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                   unsigned bz, unsigned shared, void *stream, void **arguments) {
-  return launch(f->module, f->name, (unsigned[]){gx, gy, gz}, (unsigned[]){bx, by, bz}, shared,
-                arguments);
+                   unsigned bz, unsigned shared, void *stream, uint64_t **arguments) {
+  Request request = {*f, used, {gx, gy, gz}, {bx, by, bz}, shared};
+  char start[512], status = 1;
+  snprintf(start, sizeof start, ".entry %s(", f->name);
+  const char *text = strstr(f->module, start), *end = strchr(text, ')');
+  for (int n = 0; (text = strstr(text + 1, ".param ")) && text < end; n++)
+    request.arguments[n] = *arguments[n];
+  if (write(interpreter, &request, sizeof request) > 0) read(interpreter, &status, 1);
+  return status;
 }
 
 int cuLaunchHostFunc(void *stream, void (*function)(void *), void *data) {

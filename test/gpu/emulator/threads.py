@@ -5,7 +5,6 @@ import math
 from collections import deque
 
 import numpy as np
-
 from gpu.emulator import warps
 from gpu.emulator.arithmetic import TYPES, compute, to_bits, typed
 

@@ -1,7 +1,6 @@
 """The instructions that a warp runs together, on [warp, lane] arrays. From the PTX manual."""
 
 import numpy as np
-
 from gpu.emulator.arithmetic import TYPES, to_bits, typed
 
 LANE = np.arange(32)
