@@ -3,11 +3,19 @@
 
 static float smaller(float a, float b) { return a < b ? a : b; }
 static float larger(float a, float b) { return a > b ? a : b; }
-static float area(const float *box) { return (box[2] - box[0]) * (box[3] - box[1]); }
+static float low(const float *box, int axis) { return smaller(box[axis], box[axis + 2]); }
+static float high(const float *box, int axis) { return larger(box[axis], box[axis + 2]); }
+
+static float area(const float *box) {
+  return (high(box, 0) - low(box, 0)) * (high(box, 1) - low(box, 1));
+}
+
+static float shared(const float *a, const float *b, int axis) {
+  return larger(smaller(high(a, axis), high(b, axis)) - larger(low(a, axis), low(b, axis)), 0);
+}
 
 static float overlap_of(const float *a, const float *b) {
-  float common = larger(smaller(a[2], b[2]) - larger(a[0], b[0]), 0) *
-                 larger(smaller(a[3], b[3]) - larger(a[1], b[1]), 0);
+  float common = shared(a, b, 0) * shared(a, b, 1);
   return common / (area(a) + area(b) - common);
 }
 

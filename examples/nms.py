@@ -1,7 +1,7 @@
 """Non-maximum suppression as a custom operator: `kpad run model.onnx --plugin examples/nms.py`.
 
-The node `example.NMS` takes boxes as (y1, x1, y2, x2) and their scores. It gives the indices of the
-boxes that it keeps, best first.
+The node `example.NMS` takes boxes as two opposite corners (y1, x1, y2, x2), and their scores. It
+gives the indices of the boxes that it keeps, best first.
 """
 
 from kpad.operators import AtMost, Input, Operator, Variable, as_long_as, loop, register, when
@@ -10,12 +10,17 @@ from kpad.operators import AtMost, Input, Operator, Variable, as_long_as, loop, 
 def overlap_of(boxes, i, j):
     """Intersection over union."""
 
-    def area(box):
-        return (boxes[box, 2] - boxes[box, 0]) * (boxes[box, 3] - boxes[box, 1])
+    def low(box, axis):
+        return boxes[box, axis].min(boxes[box, axis + 2])
 
-    def shared(side):
-        low = boxes[i, side].max(boxes[j, side])
-        return (boxes[i, side + 2].min(boxes[j, side + 2]) - low).max(0)
+    def high(box, axis):
+        return boxes[box, axis].max(boxes[box, axis + 2])
+
+    def area(box):
+        return (high(box, 0) - low(box, 0)) * (high(box, 1) - low(box, 1))
+
+    def shared(axis):
+        return (high(i, axis).min(high(j, axis)) - low(i, axis).max(low(j, axis))).max(0)
 
     common = shared(0) * shared(1)
     return common / (area(i) + area(j) - common)

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 from kpad import api
+from kpad.errors import Error
 from kpad.operators.declaration import Operator, data_type, register
 
 _OPSET = 20
@@ -26,6 +27,8 @@ def check_operator(
     A case is a list of inputs. `reference` gets them and the attributes, and returns an array, or a
     tuple of one for each output.
     """
+    if not (cases := list(cases)):
+        raise Error(f"there are no cases to check {operator.name} on")
     register(operator)
     for number, case in enumerate(cases):
         arrays = [

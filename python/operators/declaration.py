@@ -1,17 +1,20 @@
 """What a custom operator is, and how it joins shape inference, lowering and differentiation."""
 
+import traceback
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
-from onnx_ir import DataType
+from onnx_ir import DataType, Value
 
-from kpad.autodiff.backward import GRADIENTS, Gradient
+from kpad.autodiff.backward import GRADIENTS, Backward, Gradient
 from kpad.errors import Error
 from kpad.frontend import shapes
-from kpad.frontend.facts import Op
+from kpad.frontend.facts import Op, Unsupported
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.procedures import Blank, Buffer, run_procedure
@@ -63,7 +66,7 @@ def register(operator: Operator) -> None:
     RULES[operator.name] = partial(_lower, operator)
     GRADIENTS.pop(operator.name, None)
     if operator.gradient is not None:
-        GRADIENTS[operator.name] = operator.gradient
+        GRADIENTS[operator.name] = partial(_differentiate, operator.gradient)
     OPERATOR_TOKENS.append(uuid.uuid4().hex)
 
 
@@ -72,6 +75,26 @@ def data_type(name: str) -> DataType:
     if name not in known:
         raise Error(f"{name!r} is not a dtype; they are {', '.join(sorted(known))}")
     return known[name]
+
+
+@contextmanager
+def _users_code(op: Op, part: str) -> Iterator[None]:
+    """Names the node, and the last line outside kpad, where it fails."""
+    try:
+        yield
+    except (Error, Unsupported):
+        raise
+    except Exception as failure:
+        package, frames = Path(__file__).parents[1], traceback.extract_tb(failure.__traceback__)
+        own = [frame for frame in frames if not Path(frame.filename).is_relative_to(package)]
+        place = "".join(f" at {frame.filename}:{frame.lineno}" for frame in own[-1:])
+        cause = f"its {part} failed{place}: {type(failure).__name__}: {failure}"
+        raise op.error(cause) from failure
+
+
+def _differentiate(rule: Gradient, g: Backward, position: int) -> Value | None:
+    with _users_code(g.op, "gradient rule"):
+        return rule(g, position)
 
 
 def _attributes(operator: Operator, op: Op) -> dict[str, float]:
@@ -94,11 +117,22 @@ def _declared_shapes(operator: Operator, op: Op) -> Sequence[Sequence[Dim | AtMo
             raise op.error(
                 f"its input {position} must be {given.dtype} {given.shape or ''}".strip()
             )
-    found = operator.shapes(*map(op.shape, range(len(op.facts))), **_attributes(operator, op))
-    is_misplaced = any(isinstance(size, AtMost) for shape in found for size in shape[1:])
-    if len(found) != len(operator.outputs) or is_misplaced:
-        raise op.error("its shape function must give each output's shape, with AtMost only first")
+    with _users_code(op, "shape function"):
+        found = operator.shapes(*map(op.shape, range(len(op.facts))), **_attributes(operator, op))
+    is_list = isinstance(found, Sequence) and len(found) == len(operator.outputs)
+    if not is_list or not all(map(_is_shape, found)):
+        raise op.error(
+            "its shape function must give a list of sizes for each output, "
+            f"with AtMost only first; it gave {found!r}"
+        )
     return found
+
+
+def _is_shape(shape: object) -> bool:
+    return isinstance(shape, Sequence) and all(
+        isinstance(size.size if isinstance(size, AtMost) and not axis else size, Dim)
+        for axis, size in enumerate(shape)
+    )
 
 
 def _infer(operator: Operator, op: Op) -> list[list[Dim]]:
@@ -122,7 +156,8 @@ def _lower(operator: Operator, b: Builder, op: Call) -> list[Tensor]:
     cut = [place for place, shape in enumerate(declared) if shape and isinstance(shape[0], AtMost)]
 
     def custom(*buffers: Buffer) -> None:
-        operator.kernel(*buffers, **_attributes(operator, op))
+        with _users_code(op, "kernel"):
+            operator.kernel(*buffers, **_attributes(operator, op))
 
     results = run_procedure(b, custom, op.inputs, [*outputs, *[Blank(I64, ())] * len(cut)])
     for place, count in zip(cut, results[len(outputs) :], strict=True):

@@ -23,6 +23,7 @@ _FLAGS = (
     "-O2",
     "-fPIC",
     "-ffreestanding",
+    "-fno-math-errno",
     "-fno-stack-protector",
     "-fvisibility=hidden",
     "-nostdlib",

@@ -22,6 +22,8 @@ CASES = [
     (np.zeros((0, 4)), []),
     ([[0, 0, 1, 1]] * 3 + [[5, 5, 6, 6]], [0.5, 0.5, 0.5, 0.5]),
     ([[0, 0, 2, 2], [0, 1, 2, 3], [0, 2, 2, 4], [1, 1, 1, 1]], [0.9, 0.8, 0.7, 0.1]),
+    ([[2, 2, 0, 0], [0, 2.1, 2, 0.1], [1, 1, 1, 1], [1, 1, 1, 1]], [0.2, 0.8, 0.7, 0.7]),
+    (CORNERS.round()[:, [2, 1, 0, 3]], np.random.default_rng(2).integers(4, size=60)),
     (CORNERS, np.random.default_rng(1).permutation(60)),
 ]
 
@@ -100,11 +102,27 @@ def test_a_node_that_does_not_fit(nms, node, message):
         kpad.compile(model_with(f"(float[3,4] b, float[3] s) => (y) {{ {node} }}"))
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kernel": lambda b, *_, overlap: b[0]}, r"'NMS'.*its kernel failed at .*operators.py:\d"),
+        ({"shapes": lambda b, s, overlap: [[s[1]]]}, "shape function failed at .*IndexError"),
+        ({"shapes": lambda b, s, overlap: s}, "must give a list of sizes for each output"),
+        ({"shapes": lambda b, s, overlap: [[overlap]]}, r"it gave \[\[0.5\]\]"),
+    ],
+)
+def test_a_fault_in_an_operators_own_code(nms, change, message):
+    with pytest.raises(kpad.Error, match=message):
+        check_operator(replace(nms, **change), onnx_nms, CASES)
+
+
 def test_bad_declarations(nms, tmp_path):
     with pytest.raises(kpad.Error, match="domain of its own"):
         register(replace(nms, name="Relu"))
     with pytest.raises(kpad.Error, match="'float' is not a dtype"):
         register(replace(nms, outputs=["float"]))
+    with pytest.raises(kpad.Error, match="no cases"):
+        check_operator(nms, onnx_nms, [])
     (tmp_path / "bad.c").write_text("int x = ;")
     with pytest.raises(kpad.Error, match=r"bad\.c:1"):
         build_library([tmp_path / "bad.c"], tmp_path / "bad.o")
