@@ -1,22 +1,28 @@
 """What a gradient rule is given."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from onnx_ir import Value
+from onnx_ir import DataType, Value
 
 from kpad.frontend.facts import Op, Shape, Unsupported, fact_of
 from kpad.frontend.graphs import Names
 from kpad.frontend.nodes import Nodes
+from kpad.symbolic import Dim
+
+T = TypeVar("T")
 
 
 class Backward(Nodes):
     """`g[i]` is the node's input, `g.y` its first result, and `g.dy` the gradient of that."""
 
-    def __init__(self, op: Op, names: Names, incoming: Sequence[Value | None]) -> None:
-        super().__init__(names, f"{op.node.name}/grad")
+    def __init__(
+        self, op: Op, names: Names, incoming: Sequence[Value | None], prefix: str | None = None
+    ) -> None:
+        super().__init__(names, prefix or f"{op.node.name}/grad")
         self.op, self.y, self.attr = op, op.node.outputs[0], op.attr
         self._incoming = incoming
+        self._shared: dict[Callable[[Backward], Any], Any] = {}
 
     def __getitem__(self, position: int) -> Value:
         self.op.fact(position)
@@ -40,6 +46,13 @@ class Backward(Nodes):
             raise Unsupported("the rank of its result is not known")
         return shape
 
+    def shared(self, build: Callable[["Backward"], T]) -> T:
+        """Builds what the gradients of all inputs need, once."""
+        if build not in self._shared:
+            self._shared[build] = build(self)
+        found: T = self._shared[build]
+        return found
+
     def filled(self, number: float, like: Value) -> Value:
         return self.Expand(self.CastLike(self.Constant(value_float=number), like), self.Shape(like))
 
@@ -50,9 +63,20 @@ class Backward(Nodes):
         """Keeps the axes."""
         return self.ReduceSum(x, list(axes)) if axes else x
 
+    def per_element(self, x: Value, axes: Sequence[int]) -> Value:
+        """Divides by the number of elements along some axes of input 0, which may not fit f16."""
+        wide = DataType.DOUBLE if self.op.fact(0).dtype == DataType.DOUBLE else DataType.FLOAT
+        count = self.ReduceProd(self.Gather(self.Shape(self[0]), list(axes)), keepdims=0)
+        return self.CastLike(self.Div(self.Cast(x, to=wide), self.Cast(count, to=wide)), x)
+
     def where(self, condition: Value, x: Value) -> Value:
         """Zero elsewhere, even where `x` is not finite."""
         return self.Where(condition, x, self.CastLike(self.Constant(value_float=0.0), x))
+
+    def added_at(self, places: Value) -> Value:
+        """Sums the elements of `dy` into the shape of input 0, at these row-major positions."""
+        flat = (self.Reshape(x, [-1]) for x in (self.filled(0.0, self[0]), places, self.dy))
+        return self.shaped(self.ScatterElements(*flat, reduction="add"), self[0])
 
     def unbroadcast(self, x: Value, position: int, full: Shape | None = None) -> Value:
         """Sums `x`, of the result's shape, down to the shape of an input.
@@ -81,3 +105,9 @@ def differentiates(*kinds: str) -> Callable[[Gradient], Gradient]:
 def require_first(position: int) -> None:
     if position:
         raise Unsupported(f"there is no rule for its input {position}")
+
+
+def static(dims: Sequence[Dim]) -> list[int]:
+    if not all(isinstance(dim, int) for dim in dims):
+        raise Unsupported("only its batch size may be dynamic")
+    return [dim for dim in dims if isinstance(dim, int)]

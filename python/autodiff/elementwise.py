@@ -34,7 +34,14 @@ def _selu_slope(g: Backward, x: Value, y: Value) -> Value:
 # op -> dy/dx, from x and y
 _SLOPES: dict[str, Callable[[Backward, Value, Value], Value]] = {
     "Abs": lambda g, x, y: g.Sign(x),
+    "Acos": lambda g, x, y: g.Neg(_SLOPES["Asin"](g, x, y)),
+    "Acosh": lambda g, x, y: g.Reciprocal(g.Sinh(y)),
+    "Asin": lambda g, x, y: g.Reciprocal(g.Sqrt(g.Mul(g.Sub(1.0, x), g.Add(x, 1.0)))),
+    "Asinh": lambda g, x, y: g.Reciprocal(g.Cosh(y)),
+    "Atan": lambda g, x, y: g.Reciprocal(g.Add(g.Mul(x, x), 1.0)),
+    "Atanh": lambda g, x, y: g.Reciprocal(g.Mul(g.Sub(1.0, x), g.Add(x, 1.0))),
     "Cos": lambda g, x, y: g.Neg(g.Sin(x)),
+    "Cosh": lambda g, x, y: g.Sinh(x),
     "Elu": lambda g, x, y: _rectifier(g, x, 1.0, g.Add(y, g.attr("alpha", 1.0))),
     "Erf": lambda g, x, y: _bell(g, x, 1.0, 2 / math.sqrt(math.pi)),
     "Exp": lambda g, x, y: y,
@@ -49,8 +56,10 @@ _SLOPES: dict[str, Callable[[Backward, Value, Value], Value]] = {
     "Selu": _selu_slope,
     "Sigmoid": lambda g, x, y: g.Mul(y, g.Sub(1.0, y)),
     "Sin": lambda g, x, y: g.Cos(x),
+    "Sinh": lambda g, x, y: g.Cosh(x),
     "Softplus": lambda g, x, y: g.Sigmoid(x),
     "Sqrt": lambda g, x, y: g.Div(0.5, y),
+    "Tan": lambda g, x, y: g.Add(g.Mul(y, y), 1.0),
     "Tanh": lambda g, x, y: g.Sub(1.0, g.Mul(y, y)),
 }
 
@@ -87,6 +96,11 @@ def _sum(g: Backward, position: int) -> Value:
     return g.Neg(total) if g.op.kind == "Sub" and position else total
 
 
+@differentiates("Mean")
+def _mean(g: Backward, position: int) -> Value:
+    return g.Div(g.unbroadcast(g.dy, position), len(g.op.facts))
+
+
 @differentiates("Mul")
 def _product(g: Backward, position: int) -> Value:
     return g.unbroadcast(g.Mul(g.dy, g[1 - position]), position)
@@ -112,8 +126,12 @@ def _power(g: Backward, position: int) -> Value:
 @differentiates("Max", "Min")
 def _extreme(g: Backward, position: int) -> Value:
     """Operands that tie share the gradient."""
+    return g.unbroadcast(g.where(g.Equal(g[position], g.y), g.shared(_share_of_a_tie)), position)
+
+
+def _share_of_a_tie(g: Backward) -> Value:
     hits = [g.CastLike(g.Equal(g[i], g.y), g.y) for i in range(len(g.op.facts))]
-    return g.unbroadcast(g.Mul(g.dy, g.Div(hits[position], g.Sum(*hits))), position)
+    return g.Div(g.dy, g.Sum(*hits))
 
 
 @differentiates("Where")

@@ -1,8 +1,10 @@
-"""Gradients of ops that rearrange, pick or reduce elements."""
+"""Gradients of ops that rearrange or pick elements."""
+
+from collections.abc import Sequence
 
 from onnx_ir import DataType, Value
 
-from kpad.autodiff.backward import Backward, differentiates, require_first
+from kpad.autodiff.backward import Backward, differentiates, require_first, static
 from kpad.frontend import geometry
 from kpad.frontend.facts import Unsupported
 
@@ -32,9 +34,13 @@ def _tile(g: Backward, position: int) -> Value:
 
 @differentiates("Concat")
 def _concat(g: Backward, position: int) -> Value:
+    return g.shared(_pieces)[position]
+
+
+def _pieces(g: Backward) -> Sequence[Value]:
     axis, count = g.op.axis(g.attr("axis")), len(g.op.facts)
     sizes = g.Concat(*(g.Shape(g[i], start=axis, end=axis + 1) for i in range(count)), axis=0)
-    return g.node("Split", [g.dy, sizes], {"axis": axis}, count)[position]
+    return g.node("Split", [g.dy, sizes], {"axis": axis}, count)
 
 
 @differentiates("Split")
@@ -46,8 +52,55 @@ def _split(g: Backward, position: int) -> Value:
 def _pad(g: Backward, position: int) -> Value:
     require_first(position)
     if g.attr("mode", "constant") != "constant":
-        raise Unsupported("there is a rule only for constant padding")
+        return _by_positions(g, g[1], None, *g.op.node.inputs[3:])
     return g.Pad(g.dy, g.Neg(g[1]), None, g[3] if g.op.has(3) else None)
+
+
+@differentiates("Compress", "GatherND", "ReverseSequence")
+def _picking(g: Backward, position: int) -> Value:
+    return _by_positions(g, g[1])
+
+
+def _by_positions(g: Backward, *settings: Value | None) -> Value:
+    """For an op that only copies elements. On their positions, it tells where each came from."""
+    positions = g.shaped(g.Range(0, g.Size(g[0]), 1), g[0])
+    return g.added_at(g.node(g.op.kind, [positions, *settings], dict(g.op.node.attributes))[0])
+
+
+@differentiates("SpaceToDepth")
+def _space_to_depth(g: Backward, position: int) -> Value:
+    return g.DepthToSpace(g.dy, **g.op.node.attributes)
+
+
+@differentiates("DepthToSpace")
+def _depth_to_space(g: Backward, position: int) -> Value:
+    side, [channels] = g.attr("blocksize"), static(g.result_shape[1:2])
+    stacked = g.SpaceToDepth(g.dy, blocksize=side)
+    if g.attr("mode", "DCR") == "DCR":
+        return stacked
+    order = [block * channels + c for c in range(channels) for block in range(side * side)]
+    return g.Gather(stacked, order, axis=1)
+
+
+@differentiates("Resize")
+def _resize(g: Backward, position: int) -> Value:
+    """Along each axis it multiplies by a matrix, which is the identity resized."""
+    require_first(position)
+    is_cropped = g.attr("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if is_cropped or g.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
+        raise Unsupported("there is no rule for cropping or for keeping the aspect ratio")
+    result, shape = g.dy, g.op.shape()
+    for axis, (size, scale) in enumerate(geometry.resize_axes(g.op)):
+        if size == shape[axis] and scale in (None, 1):
+            continue
+        old, new = static([shape[axis], size])
+        target = [None, [new, old]] if scale is None else [g.constant([scale, 1], "f")]
+        identity = g.EyeLike(g.Expand(g.CastLike(g.Constant(value_float=0.0), result), [old, old]))
+        matrix = g.Resize(identity, None, *target, **{**g.op.node.attributes, "axes": None})
+        swap = list(range(len(shape)))
+        swap[axis], swap[-1] = swap[-1], axis
+        result = g.Transpose(g.MatMul(g.Transpose(result, perm=swap), matrix), perm=swap)
+    return result
 
 
 @differentiates("Trilu")
@@ -86,6 +139,24 @@ def _gather_elements(g: Backward, position: int) -> Value:
     return g.ScatterElements(g.filled(0.0, g[0]), g[1], g.dy, axis=g.attr("axis"), reduction="add")
 
 
+@differentiates("TopK")
+def _top(g: Backward, position: int) -> Value:
+    _, places = g.node("TopK", [g[0], g[1]], dict(g.op.node.attributes), 2)
+    return g.ScatterElements(g.filled(0.0, g[0]), places, g.dy, axis=g.attr("axis", -1))
+
+
+@differentiates("ScatterElements", "ScatterND")
+def _scatter(g: Backward, position: int) -> Value:
+    reduction, axis = g.attr("reduction", "none"), g.attr("axis")
+    if reduction not in ("none", "add"):
+        raise Unsupported(f"there is no rule for the reduction '{reduction}'")
+    if position == 2:
+        return g.node(g.op.kind.replace("Scatter", "Gather"), [g.dy, g[1]], {"axis": axis})[0]
+    if reduction == "add":
+        return g.dy
+    return g.node(g.op.kind, [g.dy, g[1], g.filled(0.0, g[2])], {"axis": axis})[0]
+
+
 @differentiates("Slice")
 def _slice(g: Backward, position: int) -> Value:
     result, rank = g.dy, len(g.op.shape())
@@ -102,41 +173,3 @@ def _slice(g: Backward, position: int) -> Value:
             taken = g.Slice(g.Range(0, g.length(g[0], axis), 1), start, end, [0], step)
             result = _put_back(g, result, rank, axis, taken, 1)
     return result
-
-
-def _reduced(g: Backward) -> tuple[list[int], Value, Value]:
-    """The axes, and the result and its gradient with those axes kept."""
-    if g.op.kind.startswith("Global"):
-        return list(range(2, len(g.op.shape()))), g.y, g.dy
-    axes = geometry.reduced_axes(g.op)
-    if g.attr("keepdims", 1) or not axes:
-        return axes, g.y, g.dy
-    return axes, g.Unsqueeze(g.y, axes), g.Unsqueeze(g.dy, axes)
-
-
-@differentiates("GlobalAveragePool", "ReduceMean", "ReduceSum")
-def _sum(g: Backward, position: int) -> Value:
-    axes, _, dy = _reduced(g)
-    if g.op.kind != "ReduceSum" and axes:
-        dy = g.Div(dy, g.CastLike(g.ReduceProd(g.Gather(g.Shape(g[0]), axes), keepdims=0), dy))
-    return g.Expand(dy, g.Shape(g[0]))
-
-
-@differentiates("GlobalMaxPool", "ReduceMax", "ReduceMin")
-def _extreme(g: Backward, position: int) -> Value:
-    """Elements that tie share the gradient."""
-    axes, y, dy = _reduced(g)
-    hits = g.CastLike(g.Equal(g[0], y), y)
-    return g.Mul(hits, g.Div(dy, g.sum(hits, axes)))
-
-
-@differentiates("ReduceL2")
-def _length(g: Backward, position: int) -> Value:
-    _, y, dy = _reduced(g)
-    return g.Mul(g[0], g.where(g.Greater(y, 0.0), g.Div(dy, y)))
-
-
-@differentiates("ReduceLogSumExp")
-def _log_sum_exp(g: Backward, position: int) -> Value:
-    _, y, dy = _reduced(g)
-    return g.Mul(g.Exp(g.Sub(g[0], y)), dy)

@@ -1,16 +1,12 @@
-"""Gradients of matmuls, convolutions and pools. Each is again a matmul or a convolution."""
+"""Gradients of matmuls. Each is again a matmul."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from typing import Any
+import string
 
 from onnx_ir import Value
 
 from kpad.autodiff.backward import Backward, differentiates
 from kpad.frontend.facts import Unsupported
-from kpad.frontend.geometry import Window, broadcast_shapes, windows
-from kpad.symbolic import Dim
+from kpad.frontend.geometry import broadcast_shapes
 
 
 def _transposed(g: Backward, x: Value, rank: int) -> Value:
@@ -57,87 +53,29 @@ def _gemm(g: Backward, position: int) -> Value:
     return g.Gemm(g[0], g.dy, transA=1 - flip_a, alpha=alpha)
 
 
-def _static(dims: Sequence[Dim]) -> list[int]:
-    if not all(isinstance(dim, int) for dim in dims):
-        raise Unsupported("only its batch size may be dynamic")
-    return [dim for dim in dims if isinstance(dim, int)]
+@differentiates("Einsum")
+def _einsum(g: Backward, position: int) -> Value:
+    *terms, result = _spelled_out(g)
+    own, others = terms.pop(position), [g[i] for i in range(len(terms) + 1) if i != position]
+    if len(set(own)) < len(own):
+        raise Unsupported("there is no rule for an operand that repeats a label")
+    known = "".join([result, *terms])
+    kept = "".join(label for label in own if label in known)
+    product = g.Einsum(g.dy, *others, equation=f"{','.join([result, *terms])}->{kept}")
+    if summed := [axis for axis, label in enumerate(own) if label not in known]:
+        product = g.Unsqueeze(product, summed)
+    stretched = [axis for axis, size in enumerate(g.op.shape(position)) if size == 1]
+    return g.shaped(g.Expand(g.sum(product, stretched), g.Shape(g[position])), g[position])
 
 
-def _settings(spatial: Sequence[Window]) -> dict[str, Any]:
-    return {
-        "strides": [window.stride for window in spatial],
-        "dilations": [window.dilation for window in spatial],
-        "pads": _static([*(w.before for w in spatial), *(w.after for w in spatial)]),
-    }
-
-
-def _spread(g: Backward, dy: Value, filters: Value, groups: int) -> Value:
-    """Gives each input element the gradients of the windows that read it."""
-    spatial = windows(g.op)
-    unread = [
-        size + w.before + w.after - (w.count - 1) * w.stride - w.extent
-        for size, w in zip(g.op.shape()[2:], spatial, strict=True)
+def _spelled_out(g: Backward) -> list[str]:
+    """The labels of each operand and of the result, with letters in place of an ellipsis."""
+    given, arrow, result = g.attr("equation").replace(" ", "").partition("->")
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    spare = "".join(letter for letter in string.ascii_letters if letter not in given)
+    shapes = [*map(g.op.shape, range(len(g.op.facts))), g.result_shape]
+    return [
+        term.replace("...", spare[: len(shape) - len(term) + 3][::-1])
+        for term, shape in zip([*given.split(","), result], shapes, strict=True)
     ]
-    settings = _settings(spatial)
-    return g.ConvTranspose(dy, filters, group=groups, output_padding=_static(unread), **settings)
-
-
-def _filter_gradient(g: Backward, image: Value, result: Value, counts: Sequence[Dim]) -> Value:
-    """Of a convolution from `image` to `result`, which has `counts` positions."""
-    spatial, groups, sizes = windows(g.op), g.attr("group", 1), _static(counts)
-    filters, depth, *taps = _static(g.op.shape(1))
-    axes, settings = list(range(2, 2 + len(spatial))), _settings(spatial)
-    padded, strides = g.Pad(image, settings["pads"], None, axes), settings["strides"]
-    # With the channels last, a window's elements lie side by side, as the matmul wants them.
-    padded, result = (g.Transpose(x, perm=[0, *axes, 1]) for x in (padded, result))
-    columns = []
-    for tap in itertools.product(*map(range, taps)):
-        starts = [index * window.dilation for index, window in zip(tap, spatial, strict=True)]
-        ends = [a + (n - 1) * step + 1 for a, n, step in zip(starts, sizes, strides, strict=True)]
-        column = g.Slice(padded, starts, ends, [axis - 1 for axis in axes], strides)
-        columns.append(g.Reshape(column, [-1, groups, depth]))
-    left = g.Transpose(g.Reshape(result, [-1, groups, filters // groups]), perm=[1, 2, 0])
-    product = g.MatMul(left, g.Transpose(g.Concat(*columns, axis=2), perm=[1, 0, 2]))
-    by_tap = g.Reshape(product, [filters, math.prod(taps), depth])
-    return g.shaped(g.Transpose(by_tap, perm=[0, 2, 1]), g[1])
-
-
-@differentiates("Conv", "ConvTranspose")
-def _convolution(g: Backward, position: int) -> Value:
-    groups, spatial = g.attr("group", 1), windows(g.op)
-    if position == 2:
-        return g.ReduceSum(g.dy, [0, *range(2, 2 + len(spatial))], keepdims=0)
-    if g.op.kind == "Conv":
-        if position == 0:
-            return _spread(g, g.dy, g[1], groups)
-        return _filter_gradient(g, g[0], g.dy, g.result_shape[2:])
-    sizes = _static(g.op.shape()[2:])
-    if position == 1:
-        return _filter_gradient(g, g.dy, g[0], sizes)
-    if min(_settings(spatial)["pads"]) < 0:
-        raise Unsupported("its output_shape is larger than its windows reach")
-    result = g.Conv(g.dy, g[1], group=groups, **_settings(spatial))
-    return g.Slice(result, [0] * len(sizes), sizes, list(range(2, 2 + len(sizes))))
-
-
-@differentiates("MaxPool")
-def _max_pool(g: Backward, position: int) -> Value:
-    settings = {**g.op.node.attributes, "storage_order": 0}
-    _, winners = g.node("MaxPool", [g[0]], settings, 2)
-    zeros, places, parts = (g.Reshape(x, [-1]) for x in (g.filled(0.0, g[0]), winners, g.dy))
-    return g.shaped(g.ScatterElements(zeros, places, parts, reduction="add"), g[0])
-
-
-@differentiates("AveragePool")
-def _average_pool(g: Backward, position: int) -> Value:
-    if g.attr("ceil_mode", 0):
-        raise Unsupported("there is no rule for ceil_mode")
-    [channels], taps = _static(g.op.shape()[1:2]), list(g.attr("kernel_shape"))
-    share = g.CastLike(g.Constant(value_float=1 / math.prod(taps)), g[0])
-    dy = g.dy
-    if not g.attr("count_include_pad", 0):
-        ones = g.Expand(
-            g.CastLike(g.Constant(value_float=1.0), dy), [1, 1, *_static(g.op.shape()[2:])]
-        )
-        dy = g.Div(dy, g.AveragePool(ones, **{**g.op.node.attributes, "count_include_pad": 1}))
-    return _spread(g, dy, g.Expand(share, [channels, 1, *taps]), channels)

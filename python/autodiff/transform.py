@@ -9,6 +9,8 @@ import onnx_ir
 from onnx_ir import Value
 
 from kpad.autodiff.backward import GRADIENTS, Backward
+from kpad.autodiff.dropout import expand_dropouts
+from kpad.autodiff.normalization import share_statistics
 from kpad.errors import Error
 from kpad.frontend import read_model, simplify
 from kpad.frontend.facts import Op, Unsupported, fact_of
@@ -23,6 +25,7 @@ def grad(
 
     It differentiates the output `of`, by default the first. Unless that has one element, the model
     gains the input `<of>_grad`. The initializers in `wrt` become inputs with defaults.
+    If a Dropout is in training mode, the model also gains the input `dropout_seed`.
     """
     if isinstance(wrt, str) or not wrt or len(set(wrt)) < len(wrt):
         raise Error(f"wrt is {wrt!r}; it must be a list of distinct names")
@@ -30,6 +33,8 @@ def grad(
     graph = result.graph
     variables = [_as_input(graph, name) for name in wrt]
     simplify(result, expand=lambda op: op.kind not in GRADIENTS)
+    if expand_dropouts(graph, Names(graph)):
+        simplify(result)
     outputs = {value.name: value for value in graph.outputs}
     target = graph.outputs[0] if of is None else outputs.get(of)
     if target is None or not _may_vary(target):
@@ -46,6 +51,7 @@ def grad(
         zeros = g.Expand(g.CastLike(g.Constant(value_float=0.0), value), g.Shape(value))
         graph.outputs.append(_renamed(g.Identity(gradients.get(value, zeros)), value))
         graph.extend(g.nodes)
+    share_statistics(graph, names)
     simplify(result)
     return onnx_ir.to_proto(result)
 

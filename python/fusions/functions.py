@@ -19,6 +19,12 @@ _DEFINITIONS = {
         total = Add(x, bias)
         y = Softmax <axis: int = @axis> (total)
     }""",
+    "BiasDropoutResidual": """(x, bias, keep, scale, zero, residual) => (y) {
+        total = Add(x, bias)
+        scaled = Mul(total, scale)
+        kept = Where(keep, scaled, zero)
+        y = Add(kept, residual)
+    }""",
     "QuickGelu": """(x, alpha) => (y) {
         scaled = Mul(x, alpha)
         gate = Sigmoid(scaled)

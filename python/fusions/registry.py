@@ -12,6 +12,7 @@ from kpad.fusions.families import (
     selection,
     shapes,
     splits,
+    training,
 )
 from kpad.fusions.rule import Rule
 
@@ -31,6 +32,7 @@ FAMILIES: dict[str, list[Rule]] = {
         selection,
         shapes,
         splits,
+        training,
     )
 }
 
