@@ -12,29 +12,42 @@ from kpad.errors import Error
 
 # By default IREE narrows f64 silently, and then misreads f64 arguments.
 _KEEP_PRECISION = ["--iree-input-demote-f64-to-f32=false"]
+_FATAL = "LLVM ERROR"  # LLVM then exits as it does for a fault in the input
 _SHOWN_LINES = 6
 _SHOWN_COLUMNS = 400
 
 
 def run_iree_compile(mlir: str | bytes, flags: Sequence[str]) -> bytes:
     source = mlir.encode() if isinstance(mlir, str) else mlir
+    arguments = [*_KEEP_PRECISION, *flags]
     done = subprocess.run(
-        [find_tool("iree-compile"), "-", *_KEEP_PRECISION, *flags],
+        [find_tool("iree-compile"), "-", *arguments],
         input=source,
         capture_output=True,
         check=False,
     )
     if done.returncode == 0:
         return done.stdout
-    if done.returncode < 0:
+    lines = done.stderr.decode(errors="replace").splitlines()
+    fatal = [line[:_SHOWN_COLUMNS] for line in lines if line.startswith(_FATAL)]
+    if done.returncode < 0 or fatal:
+        cause = fatal[0] if fatal else _signal_name(-done.returncode)
+        raise Error(f"IREE's compiler crashed ({cause}); {_reproducer(source, arguments)}")
+    shown = ([line for line in lines if "error:" in line] or lines)[:_SHOWN_LINES]
+    raise Error("\n  ".join(["IREE could not compile it:", *(s[:_SHOWN_COLUMNS] for s in shown)]))
+
+
+def _signal_name(number: int) -> str:
+    return {known.value: known.name for known in signal.Signals}.get(number, f"signal {number}")
+
+
+def _reproducer(source: bytes, arguments: Sequence[str]) -> str:
+    """The command that repeats the crash, on a file that is kept."""
+    try:
         with tempfile.NamedTemporaryFile(
             prefix="kpad-crash-", suffix=".mlir", delete=False
         ) as file:
             file.write(source)
-        raise Error(
-            f"IREE's compiler crashed ({signal.Signals(-done.returncode).name}); to reproduce: "
-            + shlex.join(["iree-compile", file.name, *_KEEP_PRECISION, *flags])
-        )
-    lines = done.stderr.decode(errors="replace").splitlines()
-    shown = ([line for line in lines if "error:" in line] or lines)[:_SHOWN_LINES]
-    raise Error("\n  ".join(["IREE could not compile it:", *(s[:_SHOWN_COLUMNS] for s in shown)]))
+    except OSError as failure:
+        return f"its input could not be saved: {failure.strerror}"
+    return f"to reproduce: {shlex.join(['iree-compile', file.name, *arguments])}"

@@ -3,11 +3,13 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from kpad.errors import Error
+
+_OPEN_FILES = "/proc/self/fd"
 
 
 @contextmanager
@@ -35,12 +37,32 @@ def check_writable(path: Path) -> None:
 def _replace(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".kpad-{os.urandom(8).hex()}.partial")
     try:
-        with partial.open("xb") as file:
+        unnamed = _unnamed_file(path.parent)
+        with unnamed or partial.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            if unnamed:
+                _link(unnamed, partial)
         if path.exists():
             shutil.copymode(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _unnamed_file(folder: Path) -> BinaryIO | None:
+    """One that vanishes with a killed process, where the system has such files."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
+        with suppress(OSError):
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    return None
+
+
+def _link(file: BinaryIO, path: Path) -> None:
+    # Python follows the source's link only when it is given a folder's descriptor.
+    folder = os.open(_OPEN_FILES, os.O_RDONLY)
+    try:
+        os.link(str(file.fileno()), path, src_dir_fd=folder)
+    finally:
+        os.close(folder)

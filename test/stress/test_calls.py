@@ -1,0 +1,101 @@
+"""One compiled model under many threads, and across fork."""
+
+import multiprocessing
+import resource
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx_text import parse
+from support import run_onnxruntime
+
+import kpad
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
+
+CALLERS = 8
+MODEL = parse("""int64[N] ids, int64 first, float[50,32] Table, float[32,64] W {
+    i = Add(ids, first) e = Gather(Table, i) m = MatMul(e, W) y = Softmax(m) }""")
+
+
+def make_cases(sizes):
+    """Pairs of inputs and ONNX Runtime's result."""
+    ids = np.random.default_rng(0).integers(49, size=max(sizes) + len(sizes))
+    [rows] = run_onnxruntime(MODEL, {"ids": ids, "first": np.array(1)})
+    spans = [slice(start, start + size) for start, size in enumerate(sizes)]
+    return [({"ids": ids[span], "first": np.array(1)}, rows[span]) for span in spans]
+
+
+def is_right(model, feeds, expected):
+    [actual] = model.run(None, feeds)
+    return actual.shape == expected.shape and abs(actual - expected).max(initial=0) < 1e-4
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+@pytest.mark.parametrize(("threads", "calls"), [(1, 100_000), (2, 8_000)])
+def test_calls_from_eight_threads(threads, calls):
+    """The largest batches are shared among the model's threads. One call in 500 is refused."""
+    model, cases = kpad.compile(MODEL, threads=threads), make_cases([*range(16), *range(16), 200])
+
+    def call(seed, count):
+        right = 0
+        for number, case in enumerate(np.random.default_rng(seed).integers(len(cases), size=count)):
+            right += is_right(model, *cases[case])
+            if number % 500 == 0:
+                with pytest.raises(kpad.Error, match="out of range"):
+                    model.run(None, {"ids": [49], "first": 1})
+        return right
+
+    with ThreadPoolExecutor(CALLERS) as pool:
+        right = sum(pool.map(call, range(CALLERS), [calls // CALLERS // 5] * CALLERS))
+        before = resident_bytes()
+        right += sum(
+            pool.map(call, range(CALLERS, 2 * CALLERS), [calls // CALLERS * 4 // 5] * CALLERS)
+        )
+        growth = resident_bytes() - before
+    assert right == calls
+    assert growth < 2 << 20  # a leak of 32 bytes a call would be more
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("threads", [1, 2])
+def test_fork_in_the_middle_of_calls(threads):
+    busy, idle = (kpad.compile(MODEL, threads=threads) for _ in range(2))
+    [case], done = make_cases([2000]), threading.Event()
+    assert is_right(idle, *case)
+
+    def keep_calling():
+        results = [is_right(busy, *case)]
+        while not done.is_set():
+            results.append(is_right(busy, *case))
+        return all(results)
+
+    def in_child():
+        sys.exit(7 if is_right(busy, *case) and is_right(idle, *case) else 1)
+
+    with ThreadPoolExecutor(2) as pool:
+        callers = [pool.submit(keep_calling) for _ in range(2)]
+        try:
+            for _ in range(4):
+                child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+                child.start()
+                child.join(300)
+                assert child.exitcode == 7
+        finally:
+            done.set()
+    assert all(caller.result() for caller in callers)
+
+
+def test_dropped_models_leave_no_threads():
+    [case], before = make_cases([200]), set(threading.enumerate())
+    for _ in range(20):
+        assert is_right(kpad.compile(MODEL, threads=2), *case)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
+        assert not thread.is_alive()
