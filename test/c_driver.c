@@ -36,7 +36,7 @@ int main(int argc, char **argv) {
   model_context *context;
   model_status status = model_create(&context, atoi(argv[1]));
   /* The second call meets what the first left in the context. */
-  for (int call = 0; call < 2 && status == MODEL_OK; call++) status = model_run(ARGUMENTS);
+  for (int call = 0; call < 2 && status == MODEL_OK; call++) status = model_run(CALL_ARGUMENTS);
   fputs(model_message(context), stderr);
   model_destroy(context);
 

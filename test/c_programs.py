@@ -25,7 +25,7 @@ def run_in_c(artifact, folder, emulator=()):
     write_files(artifact, "so", library)
     inputs, outputs = artifact.signature.inputs, artifact.signature.outputs
     arguments = "".join(f", tensors[{n}]" for n in range(len(inputs) + len(outputs)))
-    flags = ["-Wall", "-Wextra", "-Werror", f"-I{folder}", f"-DARGUMENTS=context{arguments}"]
+    flags = ["-Wall", "-Wextra", "-Werror", f"-I{folder}", f"-DCALL_ARGUMENTS=context{arguments}"]
     flags += [] if is_native else ["-static"]
     subprocess.run([compiler, *flags, DRIVER, library, "-o", folder / "driver"], check=True)
 

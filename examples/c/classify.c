@@ -11,11 +11,7 @@ int main(int argc, char **argv) {
 
   classifier_context *context;
   classifier_status status = classifier_create(&context, 0);
-  if (status != CLASSIFIER_OK) {
-    fprintf(stderr, "the model cannot run here (status %d)\n", status);
-    return 1;
-  }
-  status = classifier_run(context, tokens, probabilities);
+  if (status == CLASSIFIER_OK) status = classifier_run(context, tokens, probabilities);
   if (status != CLASSIFIER_OK)
     fprintf(stderr, "%s\n", classifier_message(context));
   else

@@ -65,6 +65,7 @@ class Source:
         interface, plan = self._interface, self._plan
         dispatches = [c for c in (*plan.setup, *plan.commands) if isinstance(c, Dispatch)]
         constants = (self._constants[at : at + 8] for at in range(0, len(self._constants), 8))
+        length = f" with vectors of {target.vector_bits} bits" if target.vector_bits else ""
         model = from_template(
             "model.c.in",
             name=interface.name,
@@ -86,6 +87,9 @@ class Source:
             argument_count=len(interface.arguments),
             kernel_count=len(self._kernels),
             cpu_checks="".join(f"{line}\n" for line in _cpu_checks(target)),
+            wrong_cpu=quoted(
+                f"it was built for {target.name}{length}, which this CPU does not match"
+            ),
             parameters=interface.parameters,
             given=_listed([*(argument.word for argument in interface.arguments), "NULL"]),
         )

@@ -1,6 +1,5 @@
 """A model for C programs: its kernels and weights in an object, and the C that calls them."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,12 +13,13 @@ from kpad.emit.elf import write_with_weights
 from kpad.emit.stream import read_plan
 from kpad.emit.toolchain import C_FLAGS, find_compiler, merge_objects, run_tool
 from kpad.errors import Error
-from kpad.ir.ops import find_ops
+from kpad.pipelines.compiler import linked_objects
 from kpad.runtime.artifact import Artifact
 from kpad.targets import Target
 
 # Code reaches its data by 32-bit offsets, and the weights lie in between.
 _MOST_WEIGHT_BYTES = 2_000_000_000
+_LINKER_NAMES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux", "riscv64": "elf64lriscv"}
 HEADER, SOURCE, KERNELS = "model.h", "model.c", "kernels.o"
 
 
@@ -30,7 +30,7 @@ def write_parts(artifact: Artifact, name: str, folder: Path) -> None:
     if sum(data.size for data in artifact.weight_bytes.values()) > _MOST_WEIGHT_BYTES:
         raise Error("a library holds at most 2 GB of weights; use --precision, or --emit vmfb")
     with translated(program, checks_length=False) as module:  # the C does that
-        kernels = _kernel_object(module, target)
+        kernels = _kernel_object(module, target, linked_objects(program))
         sizes = [argument.size for argument in interface.inputs]
         plan = read_plan(module, program.signature.entry, sizes, artifact.weight_bytes)
     source = Source(interface, plan, artifact.weight_bytes)
@@ -55,15 +55,11 @@ def link_parts(folder: Path, architecture: str, is_shared: bool) -> Path | None:
     return linked
 
 
-def _kernel_object(module: ir.Operation, target: Target) -> bytes:
+def _kernel_object(module: ir.Operation, target: Target, custom: Sequence[Path]) -> bytes:
     with back_end_files(module, target) as folder:
-        objects = sorted(folder.glob("*.o"))
-        merge_objects([*objects, *_custom_objects(module)], folder / "merged", "--strip-debug")
+        objects, flags = [*sorted(folder.glob("*.o")), *custom], ["--strip-debug"]
+        if not objects:  # a model that only copies has no kernel
+            (empty := folder / "empty").touch()
+            objects, flags = [empty], ["--format=binary", "-m", _LINKER_NAMES[target.architecture]]
+        merge_objects(objects, folder / "merged", *flags)
         return (folder / "merged").read_bytes()
-
-
-def _custom_objects(module: ir.Operation) -> Sequence[Path]:
-    """Those of custom operators in C. The bindings have no accessor for their paths."""
-    variants = find_ops(module, "hal.executable.variant")
-    listed = " ".join(str(variant.attributes.get("objects")) for variant in variants)
-    return [Path(path) for path in dict.fromkeys(re.findall(r'path = "([^"]+)"', listed))]

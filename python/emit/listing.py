@@ -17,6 +17,8 @@ _GPU_FILES = {
     "vulkan": ("*.spirv.mlir", ".spirv.mlir"),
     "metal": ("*.metal", ".metal"),
 }
+_FEATURES = "--iree-llvmcpu-target-cpu-features="
+_UNDECODED = re.compile(r"<unknown>|\(bad\)|\t\.(?:inst|insn|\dbyte)\b")
 _SECOND_RUN = (
     "/* No disassembler for this CPU was found, so this is a second run of LLVM's code generator,\n"
     "   whose registers and spills can differ from the real code's. Install llvm-objdump. */\n"
@@ -39,19 +41,27 @@ def assembly(artifact: Artifact) -> str:
 
 
 def _disassemble(file: Path, target: Target) -> str:
+    """By the tool that knows the most of its instructions."""
+    texts = []
     for tool, *options in _disassemblers(target):
         if shutil.which(tool):
             command = [tool, "--disassemble", "--reloc", "--no-show-raw-insn", *options, file.name]
             done = subprocess.run(command, cwd=file.parent, capture_output=True, check=False)
             if done.returncode == 0:
                 text = done.stdout.decode(errors="replace")
-                return re.sub(r"(?m)^Disassembly of section .*\n\n", "", text).lstrip()
+                texts.append(re.sub(r"(?m)^Disassembly of section .*\n\n", "", text).lstrip())
+                if not _UNDECODED.search(text):
+                    break
+    if texts:
+        return min(texts, key=lambda text: len(_UNDECODED.findall(text)))
     return _SECOND_RUN + file.with_suffix(".s").read_text(errors="replace")
 
 
 def _disassemblers(target: Target) -> Iterator[list[str]]:
-    # An Arm object does not record its extensions, and older versions of LLVM assume none.
-    features = ",".join(f"+{feature}" for feature in target.cpu_features)
-    yield ["llvm-objdump", *([f"--mattr={features}"] if features else [])]
+    # Older versions of LLVM assume that a CPU has no extensions.
+    features = [
+        f"--mattr={f.removeprefix(_FEATURES)}" for f in target.flags if f.startswith(_FEATURES)
+    ]
+    yield ["llvm-objdump", *features]
     yield [f"{target.architecture}-linux-gnu-objdump"]
     yield ["objdump"]  # it fails on another CPU's code

@@ -49,8 +49,9 @@ def _with_weights(artifact: Artifact) -> bytes:
                 kind = op.result.type
                 if (key, kind) not in blobs:
                     data = artifact.weight_bytes[key].data
+                    # IREE aligns it again. Its parser's own buffer is aligned to no more than 16.
                     blobs[key, kind] = ir.DenseResourceElementsAttr.get_from_buffer(
-                        data, "weight", kind, alignment=64
+                        data, "weight", kind, alignment=16
                     )
                 with ir.InsertionPoint(op), op.location:
                     replace_op(op, arith.constant(kind, blobs[key, kind]))

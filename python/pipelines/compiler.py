@@ -1,5 +1,6 @@
 """Takes a model through every stage."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,7 +90,7 @@ def compile_lowered(
 
 def recompile(program: Program) -> Program:
     """Generates an artifact's kernels again, for the IREE that is installed now."""
-    with stored_module(program) as module:
+    with errors_naming(Path("the artifact's IR")), stored_module(program) as module:
         compilation, target = Compilation(program.weights), program.described()
         return generate_program(module, compilation, program.signature, target)
 
@@ -97,8 +98,17 @@ def recompile(program: Program) -> Program:
 @contextmanager
 def stored_module(program: Program) -> Iterator[ir.Operation]:
     """The IR from before kernel generation, in a context of its own."""
-    with new_context(), ir.Location.unknown(), errors_naming(Path("the artifact's IR")):
+    with new_context(), ir.Location.unknown(), errors_naming(None):
+        for path in linked_objects(program):
+            if not path.is_file():
+                raise Error(f"{path}: a custom operator's kernel came from there, and it is gone")
         yield ir.Module.parse(program.resolved_ir).operation
+
+
+def linked_objects(program: Program) -> list[Path]:
+    """Those of custom operators in C."""
+    paths = re.findall(r'#hal\.executable\.object<\{path = "([^"]+)"', program.resolved_ir)
+    return [Path(path) for path in dict.fromkeys(paths)]
 
 
 def generate_kernels(module: ir.Operation, compilation: Compilation) -> None:
@@ -147,7 +157,7 @@ def _name_of(source: Path | onnx.ModelProto) -> str:
 
 
 @contextmanager
-def errors_naming(source: Path | onnx.ModelProto) -> Iterator[None]:
+def errors_naming(source: Path | onnx.ModelProto | None) -> Iterator[None]:
     try:
         try:
             yield

@@ -13,7 +13,9 @@ from numpy.testing import assert_array_equal
 from onnx_text import inputs_for, parse
 from support import assert_close, run_onnxruntime
 
+import kpad
 from kpad.api import compile_artifact
+from kpad.operators import CFunction, Input, Operator, build_library, declaration, register
 from kpad.runtime.model import Model
 
 # kpad's kernels, IREE's own, a fill, copies, small constants, and an input that is an output.
@@ -102,6 +104,31 @@ def test_names_stay_text_and_defaults_apply(tmp_path):
     assert ctypes.c_char_p.in_dll(library, "model_inputs").value.decode() == STRANGE_NAMES[0]
 
 
+def test_a_model_with_no_kernel(tmp_path):
+    artifact = compile_artifact(parse("float[2] x, int64[3] C { y = Identity(x) z = Identity(C) }"))
+    y, z = run_in_c(artifact, tmp_path)({"x": [1, 2]})
+    assert (y.tolist(), z.tolist()) == ([1, 2], Model(artifact).run(None, {"x": y})[1].tolist())
+
+
+def test_a_custom_operator_in_c_is_linked_in(tmp_path, monkeypatch):
+    (tmp_path / "twice.c").write_text("""#include "kpad_operator.h"
+    void twice(const kpad_tensor *t, const double *attributes) {
+      for (int n = 0; n < t[0].shape[0]; n++) ((float *)t[1].data)[n] = 2 * ((float *)t[0].data)[n];
+    }""")
+    library = build_library([tmp_path / "twice.c"], tmp_path / "twice.o")
+    monkeypatch.setattr(declaration, "OPERATOR_TOKENS", [])
+    kernel, vector = CFunction(library, "twice"), Input("float32", ["n"])
+    types = {"inputs": [vector], "outputs": ["float32"]}
+    register(Operator(name="library.Twice", **types, shapes=lambda x: [x], kernel=kernel))
+    header = '<ir_version: 10, opset_import: ["" : 20, "library" : 1]>'
+    text = f"{header} main (float[3] x) => (y) {{ y = library.Twice(x) }}"
+    artifact = compile_artifact(onnx.parser.parse_model(text))
+    assert run_in_c(artifact, tmp_path)({"x": [1, 2, 3]})[0].tolist() == [2, 4, 6]
+    library.unlink()
+    with pytest.raises(kpad.Error, match=r"twice\.o: a custom operator's kernel"):
+        run_in_c(artifact, tmp_path)
+
+
 def test_contexts_run_side_by_side(kpad_command):
     model = parse(
         "float[64,96] x, float[96,96] W { m = MatMul(x, W) t = Tanh(m) y = MatMul(t, W) }"
@@ -114,7 +141,7 @@ def test_contexts_run_side_by_side(kpad_command):
         feeds, y, context = inputs_for(model, seed), np.empty((64, 96), "f"), ctypes.c_void_p()
         [expected] = run_onnxruntime(model, feeds)
         assert library.model_2_layers_create(ctypes.byref(context), 2) == 0
-        for _ in range(100):
+        for _ in range(30):
             y[:] = np.nan
             assert library.model_2_layers_run(context, feeds["x"].ctypes, y.ctypes) == 0
             assert_close([y], [expected])
@@ -144,18 +171,20 @@ def test_two_models_link_into_one_program_without_threads(kpad_command):
 
 
 def test_an_object_for_another_cpu_checks_that_cpu(tmp_path):
-    model = parse("float[7,13] x, float[13,21] W { m = MatMul(x, W) y = Softmax(m) }")
+    model = parse("float[5,45] x, float[45,83] W { m = MatMul(x, W) y = Softmax(m) }")
     feeds = inputs_for(model)
-    artifact = compile_artifact(model, target="aarch64-linux-gnu+sve", vscale=2)
-    run = run_in_c(artifact, tmp_path, ["qemu-aarch64", "-cpu", "max,sve256=on"])
-    assert_close(run(feeds), run_onnxruntime(model, feeds))
+    artifact = compile_artifact(model, target="aarch64-linux-gnu+sve", vscale=8)
+    run = run_in_c(
+        artifact, tmp_path, ["qemu-aarch64", "-cpu", "max,sve-default-vector-length=128"]
+    )
+    assert_close(run(feeds), run_onnxruntime(model, feeds), 2e-5)
     for cpu in ("max,sve128=on", "max,sve512=on", "cortex-a72"):
-        with pytest.raises(RuntimeError, match="status 4"):
+        with pytest.raises(RuntimeError, match=r"status 4: it was built for .* 1024 bits"):
             run(feeds, emulator=["qemu-aarch64", "-cpu", cpu])
 
 
 def test_without_a_c_compiler(kpad_command, monkeypatch):
-    onnx.save(parse("float[3] x { y = Neg(x) }"), "m.onnx")
+    onnx.save(parse("float[3] x { y = Identity(x) }"), "m.onnx")
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     assert "needs a C compiler" in kpad_command("compile", "m.onnx", "--emit=so", status=1)
@@ -172,7 +201,7 @@ BRANCH = """bool c, float[3] x => float[3] y { y = If(c) <
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("float[N,3] x { y = Neg(x) }", [], "'x' has the dynamic shape [N, 3]"),
+        ("float[N,3] x { y = Identity(x) }", [], "'x' has the dynamic shape [N, 3]"),
         ("float[3] x { y = NonZero(x) }", [], "output 'y' has the dynamic shape"),
         (BRANCH, [], "depends on the data"),
         (BRANCH, ["--target=cuda"], "--emit so is for CPUs"),

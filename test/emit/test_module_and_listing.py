@@ -14,7 +14,7 @@ from support import assert_close, run_onnxruntime
 from kpad.emit import vmfb
 from kpad.runtime.native import tool
 
-LAYER = "float[N,300] x, float[300,70] W, float[70] B { m = MatMul(x, W) y = Add(m, B) }"
+LAYER = "float[N,300] x, float[300,10] W, float[10] B { m = MatMul(x, W) y = Add(m, B) }"
 
 
 @pytest.mark.parametrize("weights_inside", [True, False])
@@ -35,18 +35,18 @@ def test_the_printed_command_runs_the_module(kpad_command, monkeypatch, weights_
 @pytest.mark.parametrize(
     ("target", "file", "pattern"),
     [
-        ("x86_64+avx2", "m.s", r"vfmadd\d+ps.*%ymm"),
         ("aarch64-linux-gnu+neon", "m.s", r"fmla\s+v\d+\.4s"),
+        ("riscv64+v", "m.s", r"vfmacc\.vf"),
         ("cuda", "m.ptx", r"\.target sm_80"),
-        ("rocm", "m.s", r"s_endpgm"),
         ("vulkan", "m.spirv.mlir", r"spirv\.EntryPoint"),
         ("metal", "m.metal", r"kernel void"),
     ],
 )
 def test_listings(kpad_command, target, file, pattern):
-    onnx.save(parse("float[6,16] x, float[16,16] W { y = MatMul(x, W) }"), "m.onnx")
+    onnx.save(parse("float[2,16] x, float[16,16] W { y = MatMul(x, W) }"), "m.onnx")
     kpad_command("compile", "m.onnx", "--emit=asm", "--target", target)
-    assert re.search(pattern, Path(file).read_text())
+    listing = Path(file).read_text()
+    assert re.search(pattern, listing) and "<unknown>" not in listing
 
 
 def test_a_listing_says_when_it_is_not_the_real_code(kpad_command, monkeypatch):

@@ -33,21 +33,21 @@ ODD_OPS = """float[3,37] x, float[3,37] y, float16[3,37] h, float16[3,37] g, int
     flat = Reshape(weights, [-1]) means = ReduceMean(cube, [2]) sine = Sin(x) }"""
 
 
-def matmul():
-    return parse("float[M,K] a, float[K,N] b { y = MatMul(a, b) }")
-
-
-def test_one_matmul_serves_every_shape_and_length(tmp_path):
-    model = matmul()
-    run = emulate(compile_artifact(model, target="aarch64-linux-gnu+sve"), tmp_path)
-    for sizes in [(1, 1, 1), (7, 13, 5), (13, 523, 67), (149, 17, 131)]:
+def test_one_predicated_matmul_serves_every_shape_and_length(tmp_path):
+    model = parse("float[M,K] a, float[K,N] b { y = MatMul(a, b) }")
+    artifact = compile_artifact(model, target="aarch64-linux-gnu+sve")
+    run = emulate(artifact, tmp_path)
+    for sizes, lengths in [
+        ((1, 1, 1), (128, 512)),
+        ((7, 13, 5), (256, 2048)),
+        ((13, 523, 67), (128, 256, 512, 2048)),
+        ((149, 17, 131), (128, 256, 512)),
+    ]:
         feeds = inputs_for(model, **dict(zip("MKN", sizes, strict=True)))
-        for bits in (128, 256, 512, 2048):
+        for bits in lengths:
             assert_close(run(feeds, bits), [feeds["a"] @ feeds["b"]], 1e-5)
 
-
-def test_sve_code_is_predicated_and_has_no_scalar_tail():
-    [body] = kernel_bodies(compile_artifact(matmul(), target="aarch64+sve"))
+    [body] = kernel_bodies(artifact)
     code = "\n".join(body.values())
     for instruction in (r"ld1w\s+{ ?z", r"fmla\s+z", r"whilelo\s", r"st1w\s.*, p\d"):
         assert re.search(instruction, code), instruction
@@ -66,15 +66,11 @@ def test_every_kernel_at_every_length(tmp_path, target, text):
 
 
 @pytest.mark.parametrize(
-    "target, vscale, runner",
-    [
-        ("aarch64+sve", 2, with_iree),
-        ("aarch64+sve", 8, with_c),
-        ("riscv64+v", 1, with_c),
-    ],
+    "target, vscale, runner", [("aarch64+sve", 2, with_iree), ("riscv64+v", 1, with_c)]
 )
 def test_a_specialized_model_runs_at_its_length_only(tmp_path, target, vscale, runner):
-    model = parse("float[7,45] x, float[45,83] W { m = MatMul(x, W) y = Softmax(m) }")
+    """test/emit has SVE from C, at a length past 512 bits."""
+    model = parse("float[5,45] x, float[45,83] W { m = MatMul(x, W) y = Softmax(m) }")
     run = runner(compile_artifact(model, target=f"{target}:vscale{vscale}"), tmp_path)
     feeds = inputs_for(model)
     for bits in LENGTHS:

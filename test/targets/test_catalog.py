@@ -97,7 +97,7 @@ def test_every_built_in_description_is_valid():
 
 
 def test_an_artifact_needs_no_plugin(kpad_command):
-    model = parse("float[N,33] x, float[33,70] W { y = MatMul(x, W) }")
+    model = parse("float[3,33] x, float[33,70] W { y = MatMul(x, W) }")
     onnx.save(model, "m.onnx")
     Path("narrow.py").write_text(PLUGIN)
     kpad_command("compile", "m.onnx", "--plugin=narrow.py", "--target=narrow")
