@@ -1,18 +1,19 @@
-"""PyTorch modules, and the backend for `torch.compile`."""
+"""PyTorch modules, through `torch.export` and PyTorch's ONNX exporter."""
 
 import contextlib
+import inspect
 import io
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
 
-import kpad
 from kpad.errors import Error
 from kpad.frontend.graphs import first_line
 
-_KEPT_VARIANTS = 16
+_CHATTY_LOGGERS = ("onnx_ir", "onnxscript", "torch.onnx._internal.exporter._registration")
 
 
 def export_module(module: Any, example_inputs: Any, dynamic_shapes: Any = None) -> onnx.ModelProto:
@@ -25,60 +26,75 @@ def export_module(module: Any, example_inputs: Any, dynamic_shapes: Any = None) 
         raise Error(f"example_inputs is for a torch.nn.Module, not {type(module).__name__}")
     if example_inputs is None:
         raise Error("a PyTorch module needs example_inputs, a tuple of tensors to trace it with")
-    examples = (
-        tuple(example_inputs) if isinstance(example_inputs, list | tuple) else (example_inputs,)
-    )
+    # A tensor that is given twice would be traced as one input.
+    examples = torch.utils._pytree.tree_map_only(torch.Tensor, torch.detach, example_inputs)
+    positional, named = _arguments(module, examples)
     try:
-        with torch.no_grad(), contextlib.redirect_stdout(io.StringIO()):
-            program = torch.export.export(module, examples, dynamic_shapes=dynamic_shapes)
+        with torch.no_grad(), _silence():
+            program = torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
             signature = program.run_decompositions({}).graph_signature
             changed = [
                 *signature.buffers_to_mutate.values(),
                 *signature.user_inputs_to_mutate.values(),
             ]
             if not changed:
-                exported = torch.onnx.export(program, dynamic_shapes=dynamic_shapes, dynamo=True)
+                exported = torch.onnx.export(
+                    program,
+                    output_names=_output_names(program),
+                    dynamic_shapes=dynamic_shapes,
+                    dynamo=True,
+                )
                 proto: onnx.ModelProto = exported.model_proto
                 return proto
     except Exception as failure:  # tracing runs the user's code
-        raise Error(f"PyTorch could not export the module: {first_line(failure)}") from failure
+        cause = failure
+        while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
+            cause = cause.__cause__  # the outer ones say only which step failed
+        raise Error(f"PyTorch could not export the module: {first_line(cause)}") from failure
     raise Error(f"the module changes '{changed[0]}' in place, which kpad cannot; is it in eval()?")
 
 
-def backend(graph: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """For inference. It compiles for each set of shapes, with the parameters as constants."""
+def backend(
+    graph: Any,
+    example_inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """For `torch.compile`. `options` go to `kpad.compile`; `mode` is for PyTorch's own compiler."""
+    from kpad.converters.dynamo import compile_graph
+
+    return compile_graph(graph, example_inputs, options or {})
+
+
+def _arguments(module: Any, examples: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A dict of `forward`'s parameters gives them by name. Any other dict is one argument."""
+    if isinstance(examples, Mapping):
+        with contextlib.suppress(TypeError):
+            inspect.signature(module.forward).bind(**examples)
+            return (), dict(examples)
+    return tuple(examples) if isinstance(examples, list | tuple) else (examples,), {}
+
+
+def _output_names(program: Any) -> list[str] | None:
+    """The keys, where the module returns a dict of tensors."""
     import torch
 
-    variants: OrderedDict[Hashable, tuple[kpad.Model, Sequence[Any]]] = OrderedDict()
+    spec, signature = program.call_spec.out_spec, program.graph_signature
+    outputs = torch.utils._pytree.tree_unflatten(signature.user_outputs, spec)
+    if not isinstance(outputs, Mapping):
+        return None
+    names = [str(key) for key, value in outputs.items() if isinstance(value, str)]
+    is_flat = len(names) == sum(value is not None for value in signature.user_outputs)
+    return names if is_flat and set(names).isdisjoint(signature.user_inputs) else None
 
-    def is_data(argument: Any) -> bool:
-        return isinstance(argument, torch.Tensor) and not isinstance(argument, torch.nn.Parameter)
 
-    def identity(argument: Any) -> Hashable:
-        if is_data(argument):
-            return argument.shape, argument.dtype
-        if isinstance(argument, torch.Tensor):
-            return argument.data_ptr(), argument._version  # an update in place raises the version
-        return repr(argument)
-
-    def call(*arguments: Any) -> list[Any]:
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
-            raise Error("the kpad backend computes no gradients; call it under torch.no_grad()")
-        data, key = [x for x in arguments if is_data(x)], tuple(map(identity, arguments))
-        if key not in variants:
-
-            class Bound(torch.nn.Module):  # type: ignore[misc]
-                def forward(self, *inputs: Any) -> Any:
-                    given = iter(inputs)
-                    return graph(*(next(given) if is_data(x) else x for x in arguments))
-
-            # Holding the parameters' storage keeps their addresses from being used again.
-            held = [x.detach() for x in arguments if isinstance(x, torch.nn.Parameter)]
-            variants[key] = kpad.compile(export_module(Bound().eval(), data)), held
-            if len(variants) > _KEPT_VARIANTS:
-                variants.popitem(last=False)
-        model = variants[key][0]
-        feeds = {s.name: x.detach().numpy() for s, x in zip(model.inputs, data, strict=True)}
-        return [torch.from_numpy(output) for output in model.run(None, feeds)]
-
-    return call
+@contextlib.contextmanager
+def _silence() -> Iterator[None]:
+    """The exporter reports its progress, its own deprecations and packages that it could use."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(warnings.catch_warnings(action="ignore", category=FutureWarning))
+        for logger in map(logging.getLogger, _CHATTY_LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield

@@ -1,10 +1,13 @@
 """Reads a .mlir file of linalg on tensors, StableHLO or TOSA."""
 
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from iree.compiler import ir
 
-from kpad.converters.dialects import as_linalg
+from kpad.converters.dialects import as_linalg, respell_tosa
 from kpad.errors import Error
 from kpad.ir.locations import error_at
 from kpad.ir.ops import body_of
@@ -23,11 +26,20 @@ _DTYPES = {
     "i1": "bool",
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
 }
+_RESOURCE_SECTION = re.compile(r"^[ \t]*\{-#", re.MULTILINE)
+# A blob starts with four bytes of alignment.
+_BLOB = re.compile(r'("[^"\n]*"|[\w.$-]+) *: *"0x[0-9A-Fa-f]{8}([0-9A-Fa-f]*)"')
+_RESOURCE = re.compile(r'//.*|"[^"\n]*"|dense_resource<("[^"\n]*"|[\w.$-]+)>')
 
 
 def read_mlir(path: Path, context: ir.Context) -> Lowered:
-    module = parse_module(_read_text(path), str(path), context)
-    return lower_mlir(as_linalg(module), str(path))
+    text = respell_tosa(_inline_resources(_read_text(path), path))
+    module = parse_module(text, str(path), context)
+    declared = _type_of(_entry(module.operation, str(path)))
+    lowered = lower_mlir(as_linalg(module), str(path))
+    inputs = _with_signs(lowered.signature.inputs, declared.inputs)
+    outputs = _with_signs(lowered.signature.outputs, declared.results)
+    return replace(lowered, signature=replace(lowered.signature, inputs=inputs, outputs=outputs))
 
 
 def lower_mlir(module: ir.Module | ir.Operation, name: str) -> Lowered:
@@ -35,7 +47,7 @@ def lower_mlir(module: ir.Module | ir.Operation, name: str) -> Lowered:
     root = module.operation
     with root.context:
         function = _entry(root, name)
-        kind = ir.TypeAttr(function.attributes["function_type"]).value
+        kind = _type_of(function)
         signature = Signature(
             _name(function),
             tuple(_spec(function, f"arg{i}", each) for i, each in enumerate(kind.inputs)),
@@ -56,6 +68,47 @@ def _read_text(path: Path) -> str:
     if not text.strip():
         raise Error(f"{path}: the file is empty")
     return text
+
+
+def _inline_resources(text: str, path: Path) -> str:
+    """Weights are packed at compile time, and the bindings cannot read a `dense_resource`."""
+    code, *section = _RESOURCE_SECTION.split(text, maxsplit=1)
+    blobs = dict(_BLOB.findall("".join(section)))
+
+    def inline(use: re.Match[str]) -> str:
+        if use[1] is None:  # a comment or a string
+            return use[0]
+        if use[1] not in blobs:
+            line = code.count("\n", 0, use.start()) + 1
+            raise Error(f"{path}:{line}: the file has no values for {use[0]}; print it in full")
+        return f'dense<"0x{blobs[use[1]]}">' if blobs[use[1]] else "dense<>"
+
+    return _RESOURCE.sub(inline, code)
+
+
+def _with_signs(specs: Iterable[TensorSpec], kinds: Iterable[ir.Type]) -> tuple[TensorSpec, ...]:
+    """The conversions to linalg leave no integer type unsigned."""
+    return tuple(
+        replace(spec, dtype=f"u{spec.dtype}") if _is_unsigned(kind) else spec
+        for spec, kind in zip(specs, _flattened(kinds), strict=True)
+    )
+
+
+def _is_unsigned(kind: ir.Type) -> bool:
+    element = getattr(kind, "element_type", None)
+    return isinstance(element, ir.IntegerType) and bool(element.is_unsigned)
+
+
+def _flattened(kinds: Iterable[ir.Type]) -> Iterator[ir.Type]:
+    for kind in kinds:
+        if isinstance(kind, ir.TupleType):
+            yield from _flattened(map(kind.get_type, range(kind.num_types)))
+        else:
+            yield kind
+
+
+def _type_of(function: ir.Operation) -> ir.FunctionType:
+    return ir.TypeAttr(function.attributes["function_type"]).value
 
 
 def _name(function: ir.Operation) -> str:

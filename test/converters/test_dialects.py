@@ -1,44 +1,126 @@
-"""A two-layer network in StableHLO and in TOSA."""
+"""Attention in StableHLO and in TOSA, spelled as JAX and TOSA's converters spell it."""
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from support import assert_close
 
 import kpad
-from kpad.api import compile_artifact
+from kpad.pipelines.compiler import read_and_lower
 
+WEIGHT = np.random.default_rng(1).standard_normal((8, 8), "f") / 3
+TYPES = f"""
+!rows = tensor<1x8x8xf32>
+!line = tensor<1x8xf32>
+!column = tensor<1x8x1xf32>
+!one = tensor<1xf32>
+#weight = dense<"0x{WEIGHT.tobytes().hex()}"> : !rows
+"""
 STABLEHLO = """
-func.func @main(%x: tensor<1x8x32xf32>, %w: tensor<1x32x32xf32>) -> tensor<1x8x32xf32> {
-  %m = stablehlo.dot_general %x, %w, batching_dims = [0] x [0], contracting_dims = [2] x [1]
-      : (tensor<1x8x32xf32>, tensor<1x32x32xf32>) -> tensor<1x8x32xf32>
-  %h = stablehlo.tanh %m : tensor<1x8x32xf32>
-  %n = stablehlo.dot_general %h, %w, batching_dims = [0] x [0], contracting_dims = [2] x [1]
-      : (tensor<1x8x32xf32>, tensor<1x32x32xf32>) -> tensor<1x8x32xf32>
-  %y = stablehlo.add %n, %x : tensor<1x8x32xf32>
-  return %y : tensor<1x8x32xf32>
+func.func @main(%x: !rows) -> !rows {
+  %stored = "stablehlo.constant"() {value = #weight} : () -> !rows
+  %w = stablehlo.transpose %stored, dims = [0, 2, 1] : (!rows) -> !rows
+  %q = stablehlo.dot_general %x, %w, batching_dims = [0] x [0], contracting_dims = [2] x [1]
+      : (!rows, !rows) -> !rows
+  %s = stablehlo.dot_general %q, %x, batching_dims = [0] x [0], contracting_dims = [2] x [2]
+      : (!rows, !rows) -> !rows
+  %least = stablehlo.constant dense<0xFF800000> : tensor<f32>
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %max = stablehlo.reduce(%s init: %least) applies stablehlo.maximum across dimensions = [2]
+      : (!rows, tensor<f32>) -> !line
+  %shift = stablehlo.broadcast_in_dim %max, dims = [0, 1] : (!line) -> !rows
+  %shifted = stablehlo.subtract %s, %shift : !rows
+  %e = stablehlo.exponential %shifted : !rows
+  %sum = stablehlo.reduce(%e init: %zero) applies stablehlo.add across dimensions = [2]
+      : (!rows, tensor<f32>) -> !line
+  %total = stablehlo.broadcast_in_dim %sum, dims = [0, 1] : (!line) -> !rows
+  %p = stablehlo.divide %e, %total : !rows
+  %t = stablehlo.dot_general %x, %p, batching_dims = [0] x [0], contracting_dims = [1] x [2]
+      : (!rows, !rows) -> !rows
+  %y = stablehlo.transpose %t, dims = [0, 2, 1] : (!rows) -> !rows
+  return %y : !rows
 }
 """
 TOSA = """
-!rows = tensor<1x8x32xf32>
-!square = tensor<1x32x32xf32>
-func.func @main(%x: !rows, %w: !square) -> !rows {
-  %z = "tosa.const"() <{values = dense<0.0> : tensor<1xf32>}> : () -> tensor<1xf32>
-  %m = tosa.matmul %x, %w, %z, %z : (!rows, !square, tensor<1xf32>, tensor<1xf32>) -> !rows
-  %h = tosa.tanh %m : (!rows) -> !rows
-  %n = tosa.matmul %h, %w, %z, %z : (!rows, !square, tensor<1xf32>, tensor<1xf32>) -> !rows
-  %y = tosa.add %n, %x : (!rows, !rows) -> !rows
+func.func @main(%x: !rows) -> !rows {
+  %z = "tosa.const"() <{values = dense<0.0> : !one}> : () -> !one
+  %bits = "tosa.const"() <{values = dense<0> : tensor<1xi8>}> : () -> tensor<1xi8>
+  %stored = "tosa.const"() <{values = #weight}> : () -> !rows
+  %w = tosa.transpose %stored {perms = array<i32: 0, 2, 1>} : (!rows) -> !rows
+  %q = tosa.matmul %x, %w, %z, %z : (!rows, !rows, !one, !one) -> !rows
+  %k = tosa.transpose %x {perms = array<i32: 0, 2, 1>} : (!rows) -> !rows
+  %s = tosa.matmul %q, %k, %z, %z : (!rows, !rows, !one, !one) -> !rows
+  %max = tosa.reduce_max %s {axis = 2 : i32, nan_mode = PROPAGATE} : (!rows) -> !column
+  %shifted = tosa.sub %s, %max : (!rows, !column) -> !rows
+  %e = tosa.exp %shifted : (!rows) -> !rows
+  %sum = tosa.reduce_sum %e {axis = 2 : i32} : (!rows) -> !column
+  %scale = tosa.reciprocal %sum : (!column) -> !column
+  %p = tosa.mul %e, %scale, %bits : (!rows, !column, tensor<1xi8>) -> !rows
+  %y = tosa.matmul %p, %x, %z, %z : (!rows, !rows, !one, !one) -> !rows
   return %y : !rows
 }
 """
 
 
+def attention(x):
+    scores = x @ WEIGHT.T @ x.mT
+    powers = np.exp(scores - scores.max(2, keepdims=True))
+    return powers / powers.sum(2, keepdims=True) @ x
+
+
 @pytest.mark.parametrize("text", [STABLEHLO, TOSA], ids=["stablehlo", "tosa"])
-def test_it_runs_on_the_matmul_kernel(tmp_path, text):
-    path = tmp_path / "network.mlir"
-    path.write_text(text)
-    random = np.random.default_rng(0)
-    x, w = random.standard_normal((1, 8, 32), "f"), random.standard_normal((1, 32, 32), "f")
-    [y] = kpad.compile(path).run(None, {"arg0": x, "arg1": w})
-    assert_allclose(y, np.tanh(x @ w) @ w + x, atol=1e-4)
-    kernels = [dispatch.kernel for dispatch in compile_artifact(path).dispatches]
-    assert sum(kernel.startswith("matmul") for kernel in kernels) == 2
+def test_it_runs_on_kpads_kernels(tmp_path, text):
+    (path := tmp_path / "network.mlir").write_text(TYPES + text)
+    model, x = kpad.compile(path), np.random.default_rng(0).standard_normal((1, 8, 8), "f")
+    assert_close(model.run(None, {"arg0": x}), [attention(x)], 1e-5)
+    contractions = model.explain().contractions
+    assert [each.kernel.partition("_")[0] for each in contractions] == [
+        "matmul",
+        *2 * ["attention"],
+    ]
+    assert contractions[0].operands[1].status == "packed"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("add across dimensions = [2]", "add across dimensions = [1]"),
+        ("%sum, dims = [0, 1]", "%sum, dims = [0, 2]"),
+        ("%max, dims = [0, 1]", "%max, dims = [0, 2]"),
+        ("reduce(%e init", "reduce(%s init"),
+        ("dense<0.0>", "dense<1.0>"),
+        ("", ""),
+    ],
+)
+def test_only_a_softmax_becomes_one(tmp_path, old, new):
+    (path := tmp_path / "network.mlir").write_text(TYPES + STABLEHLO.replace(old, new))
+    assert ("linalg.softmax" in str(read_and_lower(path).module)) == (old == new)
+
+
+def test_unsigned_tensors_tuples_and_resources(tmp_path):
+    """As torch-mlir and XLA write them."""
+    weight, mask = np.arange(6, dtype="f").reshape(2, 3), np.array([True, False, True])
+    text = f"""
+    func.func @main(%x: tensor<1x2xui8>) -> tuple<tensor<1x3xf32>, tensor<1x2xui32>> {{
+      %w = stablehlo.constant dense_resource<torch_tensor_2_3.float32> : tensor<2x3xf32>
+      %mask = stablehlo.constant dense_resource<"a mask"> : tensor<1x3xi1>
+      %zero = stablehlo.constant dense<0.0> : tensor<1x3xf32>
+      %f = stablehlo.convert %x : (tensor<1x2xui8>) -> tensor<1x2xf32>
+      %m = stablehlo.dot %f, %w : (tensor<1x2xf32>, tensor<2x3xf32>) -> tensor<1x3xf32>
+      %y = stablehlo.select %mask, %m, %zero : tensor<1x3xi1>, tensor<1x3xf32>
+      %z = stablehlo.convert %x : (tensor<1x2xui8>) -> tensor<1x2xui32>
+      %both = stablehlo.tuple %y, %z : tuple<tensor<1x3xf32>, tensor<1x2xui32>>
+      return %both : tuple<tensor<1x3xf32>, tensor<1x2xui32>>
+    }}
+    {{-# dialect_resources: {{ builtin: {{
+      torch_tensor_2_3.float32: "0x40000000{weight.tobytes().hex()}",
+      "a mask": "0x01000000{mask.tobytes().hex()}"
+    }} }} #-}}"""
+    (path := tmp_path / "pixels.mlir").write_text(text)
+    model, x = kpad.compile(path), np.array([[1, 200]], np.uint8)
+    assert_close(model.run(None, {"arg0": x}), [x @ weight * mask, x.astype("I")])
+    assert model.explain().contractions[0].operands[1].status == "packed"
+
+    for name in ("__elided__", "another"):
+        path.write_text(text.replace('<"a mask">', f"<{name}>"))
+        with pytest.raises(kpad.Error, match=f"pixels.mlir:4: .*no values for .*{name}"):
+            kpad.compile(path)
