@@ -13,7 +13,7 @@ from kpad.tuning.space import Space, schedule_of
 
 _TREES = 40
 _PARENTS, _MUTANTS, _STRANGERS = 6, 250, 150
-_OPTIMISM = 0.5  # times the trees' disagreement
+_OPTIMISM = 1.0  # times the trees' disagreement
 
 
 class CostModel:
@@ -43,23 +43,31 @@ class CostModel:
             self._is_trained = True
 
     def propose(self, space: Space, tried: set[str], count: int) -> list[Schedule]:
-        pool = {text_of(each): each for each in self._pool(space) if each}
+        borrowed = self._borrowed(space)
+        pool = {text_of(each): each for each in [*self._pool(space), *borrowed] if each}
         fresh = [schedule for text, schedule in pool.items() if text not in tried]
         self._source.shuffle(fresh)
         if not self._is_trained or not fresh:
             return fresh[:count]
         rows = np.array([features_of(space, schedule) for schedule in fresh], np.float32)
         votes = np.array([tree.predict(rows, False) for tree in self._forest.estimators_])
-        return _varied(fresh, votes.mean(0) + _OPTIMISM * votes.std(0), rows, count)
+        promise = votes.mean(0) + _OPTIMISM * votes.std(0)
+        # Every kernel's best has a share of 1, so the forest sees no gain in another's. Try one.
+        if loans := [n for n, schedule in enumerate(fresh) if schedule in borrowed]:
+            promise[loans[promise[loans].argmax()]] = np.inf
+        return _varied(fresh, promise, rows, count)
 
     def _pool(self, space: Space) -> list[Schedule | None]:
-        """Random schedules, and relatives of the best ones, those of other kernels included."""
-        default, source = schedule_of(space.site.tag), self._source
-        parents = self._leaders.get(space.site.key, [default])
-        others = [best for best, *_ in self._leaders.values() if best.keys() == default.keys()]
+        """Random schedules, and relatives of the best ones."""
+        source = self._source
+        parents = self._leaders.get(space.site.key, [schedule_of(space.site.tag)])
         pool = [space.sample(source) for _ in range(_STRANGERS)]
-        pool += [space.mutate(source.choice(parents), source) for _ in range(_MUTANTS)]
-        return pool + [space.adopt(schedule) for schedule in others]
+        return pool + [space.mutate(source.choice(parents), source) for _ in range(_MUTANTS)]
+
+    def _borrowed(self, space: Space) -> list[Schedule | None]:
+        """The best ones of the other kernels of its kind."""
+        fields = space.values.keys()
+        return [space.adopt(best) for best, *_ in self._leaders.values() if best.keys() == fields]
 
     def _describe(self, space: Space, schedule: Schedule) -> list[float]:
         if (key := (space.site.key, text_of(schedule))) not in self._features:

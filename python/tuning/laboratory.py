@@ -119,8 +119,8 @@ class Laboratory:
             else replace(
                 blank,
                 schedule=schedule,
-                seconds=[_short(statistics.median(times)) for times in outcome.seconds],
-                speedups=list(map(_short, gains)),
+                seconds=[short(statistics.median(times)) for times in outcome.seconds],
+                speedups=list(map(short, gains)),
             )
             for schedule, outcome, gains in zip(
                 [schedule_of(kernel.site.tag), *schedules],
@@ -182,5 +182,5 @@ def _values(shape: list[int], kind: str, source: np.random.Generator) -> Array:
     return np.asarray(2 * source.integers(0, 2, shape, np.int8) - 1).astype(dtype_named(kind))
 
 
-def _short(number: float) -> float:
+def short(number: float) -> float:
     return float(f"{number:.4g}")

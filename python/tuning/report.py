@@ -12,7 +12,7 @@ class KernelReport:
     key: str
     node: str
     count: int
-    share: float  # of the time in the kernels that were measured
+    share: float  # of the time in all these kernels; estimated if it has no trials
     trials: int
     failures: int
     schedule: Schedule | None  # None if nothing beat the default
@@ -38,7 +38,7 @@ class Report:
                 kernel.node[-40:],
                 _in_words(kernel.schedule),
                 *map(str, (kernel.count, kernel.trials, kernel.failures)),
-                f"{kernel.share:.0%}" if is_real and kernel.share else "-",
+                f"{kernel.share:.0%}" if is_real else "-",
                 f"{kernel.speedup:.2f}" if is_real and kernel.schedule else "-",
             ]
             for kernel in self.kernels

@@ -4,11 +4,11 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kpad.tuning.extraction import Kernel
-from kpad.tuning.laboratory import Batch, Laboratory, sizes_of
+from kpad.tuning.laboratory import Batch, Laboratory, short, sizes_of
 from kpad.tuning.log import Log, Schedule, Schedules, Trial, text_of
 from kpad.tuning.space import Space, objection, schedule_of
 from kpad.tuning.verdicts import is_faster
@@ -16,6 +16,7 @@ from kpad.tuning.verdicts import is_faster
 _BATCH, _ROUNDS = 8, 7
 _FINALISTS, _FINAL_ROUNDS = 8, 45
 _MARGIN = 0.01
+_OVERTAKING = 1.1  # clear of the noise, so that luck does not pile up from pacemaker to pacemaker
 
 
 class Guide(Protocol):
@@ -41,6 +42,18 @@ class Task:
         return self.winner.schedule if self.winner else None
 
     @property
+    def pacemaker(self) -> Trial | None:
+        """A fast schedule to time beside new ones, if the default is far behind.
+
+        A busy neighbour slows a fast kernel more than a slow one, so such a default is no measure.
+        """
+        found = None
+        for trial in self.trials:
+            if trial.merit > _OVERTAKING * (found.merit if found else 1.0):
+                found = trial
+        return found
+
+    @property
     def seconds(self) -> float:
         """That a call of the model spends in it by default; 0 until that has been measured."""
         timed = [trial for trial in self.trials if not trial.failure]
@@ -49,6 +62,12 @@ class Task:
             for trial in timed
         ]
         return self.kernel.repeats * statistics.median(times) if times else 0.0
+
+
+def estimated_seconds(tasks: Sequence[Task]) -> list[float]:
+    """A kernel that has not been timed is taken to do its flops as fast as the others."""
+    rates = [task.seconds / task.kernel.flops for task in tasks if task.seconds]
+    return [task.seconds or statistics.median(rates or [1.0]) * task.kernel.flops for task in tasks]
 
 
 class Search:
@@ -72,14 +91,7 @@ class Search:
             start, count = time.monotonic(), max(count, 2)
             if not (batches := self._next_batches(count)):
                 return
-            for result in self._laboratory.run(batches, _ROUNDS, 0.25 * count):
-                default, *others = result.trials
-                [task] = [task for task in self._tasks if task.kernel.site.key == default.kernel]
-                task.failure = default.failure
-                is_news = default.failure or not task.seconds
-                self._log.append(news := [default, *others] if is_news else others)
-                self._remember(news)
-                done += len(result.trials)
+            done += self._try(batches, 0.25 * count)
             pace = (time.monotonic() - start) / count
             trials = sum(len(task.trials) for task in self._tasks)
             self._progress(f"{trials} trials; {max(0, deadline - time.monotonic()):.0f} s left")
@@ -108,6 +120,26 @@ class Search:
                 return {} if is_bad else choice.schedules
         return {}
 
+    def _try(self, batches: Sequence[Batch], seconds: float) -> int:
+        """Logs their trials, and returns how many schedules were measured."""
+        by_key = {task.kernel.site.key: task for task in self._tasks}
+        tasks = [by_key[kernel.site.key] for kernel, _ in batches]
+        pacemakers = [task.pacemaker for task in tasks]
+        entries = [
+            (kernel, [*schedules, pacemaker.schedule] if pacemaker else schedules)
+            for (kernel, schedules), pacemaker in zip(batches, pacemakers, strict=True)
+        ]
+        results = self._laboratory.run(entries, _ROUNDS, seconds)
+        for task, pacemaker, result in zip(tasks, pacemakers, results, strict=True):
+            default, *others = result.trials
+            if pacemaker and others:
+                others = _rescaled(others[:-1], others[-1], pacemaker)
+            task.failure = default.failure
+            is_news = default.failure or not task.seconds
+            self._log.append(news := [default, *others] if is_news else others)
+            self._remember(news)
+        return sum(len(result.trials) for result in results)
+
     def _leaders(self, task: Task) -> list[Schedule]:
         """An emulator cannot tell what is faster, so there any that works will do."""
         machine, key = self._laboratory.machine, task.kernel.site.key
@@ -133,19 +165,16 @@ class Search:
 
     def _share_out(self, count: int) -> Counter[int]:
         """This round's batches, so that each task's trials are in proportion to its time."""
-        rates = [task.seconds / task.kernel.flops for task in self._tasks if task.seconds]
-        rate, shares = statistics.median(rates or [1.0]), Counter[int]()
-        times = {
-            number: task.seconds or rate * task.kernel.flops
-            for number, task in enumerate(self._tasks)
-            if not task.failure and not task.is_exhausted
-        }
+        times, shares = estimated_seconds(self._tasks), Counter[int]()
+        open_ = [
+            n for n, task in enumerate(self._tasks) if not task.failure and not task.is_exhausted
+        ]
 
         def claim(number: int) -> float:
             return times[number] / (len(self._tasks[number].trials) + (shares[number] + 1) * count)
 
-        for _ in range(self._laboratory.builders if times else 0):
-            shares[max(times, key=claim)] += 1
+        for _ in range(self._laboratory.builders if open_ else 0):
+            shares[max(open_, key=claim)] += 1
         return shares
 
     def _remember(self, trials: Sequence[Trial]) -> None:
@@ -158,3 +187,16 @@ class Search:
                 if trial.sizes == sizes and trial.schedule.keys() == task.default.keys()
                 if not objection(site, trial.schedule)
             ]
+
+
+def _rescaled(trials: list[Trial], now: Trial, before: Trial) -> list[Trial]:
+    """As they would have been timed when the pacemaker first was."""
+    if now.failure:
+        return trials
+    factors = [old / new for old, new in zip(before.speedups, now.speedups, strict=True)]
+    return [
+        replace(
+            trial, speedups=[short(s * f) for s, f in zip(trial.speedups, factors, strict=False)]
+        )
+        for trial in trials
+    ]

@@ -106,14 +106,15 @@ class Space:
 
     def sample(self, source: random.Random) -> Schedule | None:
         schedule = {name: source.choice(values) for name, values in self.values.items()}
-        return self.normalized(schedule | self._any_tile(source))
+        schedule["tile_rows"], schedule["tile_vectors"] = source.choice(self.tiles)
+        return self.normalized(schedule)
 
     def mutate(self, schedule: Schedule, source: random.Random) -> Schedule | None:
         """Changes one field, or a few."""
         changed, names = dict(schedule), [n for n, each in self.values.items() if len(each) > 1]
         for name in source.choices(names, k=source.choice([1, 1, 2, 3])):
             if name.startswith("tile_"):
-                changed |= self._any_tile(source)
+                changed["tile_rows"], changed["tile_vectors"] = self._tile_near(schedule, source)
             else:
                 changed[name] = source.choice(self.values[name])
         return self.normalized(changed)
@@ -127,8 +128,10 @@ class Space:
             {name: v if v in self.values[name] else default[name] for name, v in schedule.items()}
         )
 
-    def _any_tile(self, source: random.Random) -> Schedule:
-        return dict(zip(("tile_rows", "tile_vectors"), source.choice(self.tiles), strict=True))
+    def _tile_near(self, schedule: Schedule, source: random.Random) -> tuple[int, int]:
+        rows, vectors = schedule["tile_rows"], schedule["tile_vectors"]
+        weights = [1 / max(1, abs(r - rows) + abs(v - vectors)) ** 2 for r, v in self.tiles]
+        return source.choices(self.tiles, weights)[0]
 
     def normalized(self, schedule: Schedule) -> Schedule | None:
         tag, sizes = replace(self.site.tag, **schedule), self.largest

@@ -26,7 +26,7 @@ from kpad.tuning.laboratory import Laboratory, result_of, submit
 from kpad.tuning.log import Choice, Log
 from kpad.tuning.ranges import Ranges, arguments_at, sizes_in, spread
 from kpad.tuning.report import KernelReport, Report
-from kpad.tuning.search import Search, Task
+from kpad.tuning.search import Search, Task, estimated_seconds
 from kpad.tuning.selection import warn
 from kpad.tuning.space import Space
 from kpad.tuning.worker import introduce
@@ -99,10 +99,10 @@ def tune(
             laboratory, winners, search.earlier_choice(), _CONFIRMING * budget
         )
     history.append([Choice(machine, decision.schedules or dict.fromkeys(winners))])
-    seconds = sum(task.seconds for task in tasks)
+    times = estimated_seconds(tasks)
     return Report(
         machine,
-        [_report(task, seconds) for task in tasks],
+        [_report(task, seconds / sum(times)) for task, seconds in zip(tasks, times, strict=True)],
         [_shapes_text(default, each) for each in arguments],
         decision.speedups,
         decision.rejection if tasks else "the model has no matmul, convolution or attention",
@@ -134,13 +134,13 @@ def _warn_of_unbounded_dims(artifact: Artifact, arguments: list[Array], ranged: 
             bounded |= set(spec.shape) - {None}
 
 
-def _report(task: Task, seconds: float) -> KernelReport:
+def _report(task: Task, share: float) -> KernelReport:
     kernel, winner = task.kernel, task.winner
     return KernelReport(
         kernel.site.key,
         kernel.node,
         kernel.count,
-        task.seconds / seconds if seconds else 0.0,
+        share,
         len(task.trials),
         sum(bool(trial.failure) for trial in task.trials),
         task.chosen,

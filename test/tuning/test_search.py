@@ -33,10 +33,10 @@ class Formula:
             loss = abs(log2(s["tile_rows"] / 8)) + abs(s["tile_vectors"] - 3) + s["prefetch_blocks"]
             return 1 + (loss + abs(log2(s["block_depth"] / 128)) + (s["unroll"] != 4)) / 10
 
-        seconds, gain = (
-            kernel.flops * cost(schedule),
-            cost(schedule_of(kernel.site.tag)) / cost(schedule),
-        )
+        default = schedule_of(kernel.site.tag)
+        # As on a shared machine, the default's time relative to the others' varies with the round.
+        luck = 1 if schedule == default else 1 + self.now % 3 / 10
+        seconds, gain = kernel.flops * cost(schedule), luck * cost(default) / cost(schedule)
         return Trial(self.machine, kernel.site.key, sizes_of(kernel), schedule, [seconds], [gain])
 
 
@@ -68,5 +68,7 @@ def test_it_learns_resumes_and_follows_the_time(explore):
         assert len({text_of(trial.schedule) for trial in task.trials}) == len(task.trials)
         # About one random schedule in 500 comes this close.
         assert min(trial.seconds[0] for trial in task.trials) < 1.06 * task.kernel.flops
+        defaults = [trial.seconds[0] * trial.speedups[0] for trial in task.trials[1:]]
+        assert max(defaults) < 1.01 * min(defaults)  # so trials of all rounds are comparable
     other_conditions = itertools.chain(*(task.trials for task in explore(0, threads=1)))
     assert {trial.machine.threads for trial in other_conditions} == {1}

@@ -3,9 +3,12 @@
 import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import onnx
@@ -20,10 +23,10 @@ from kpad.cli.main import main
 from kpad.tuning import tune
 from kpad.tuning.cluster import dask_executors
 from kpad.tuning.contests import Outcome
-from kpad.tuning.log import Log
-from kpad.tuning.machine import EMULATED, cpu_name
+from kpad.tuning.log import Log, text_of
+from kpad.tuning.machine import EMULATED
 from kpad.tuning.ranges import spread
-from kpad.tuning.worker import introduce, measure
+from kpad.tuning.worker import measure
 
 
 class Rigged(ThreadPoolExecutor):
@@ -65,6 +68,33 @@ def test_faster_kernels_are_kept_only_if_the_model_is_faster(model, tmp_path):
     assert Log.read(log).choices[-1].schedules == {kernel.key: None}
 
 
+def test_a_killed_run_over_a_range_is_resumed(tmp_path):
+    model = parse("float[N,64] x, float[64,48] W { y = MatMul(x, W) }")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    log = tmp_path / "log"
+    command = ["tune", str(path), "--log", str(log), "--range", "x=4..64x64", "--threads", "1"]
+    script = """if True:
+        from kpad.cli.main import main
+        from kpad.tuning import laboratory, search
+        laboratory._MOST_BUILDERS, search._BATCH = 1, 2
+        main()"""
+    with subprocess.Popen([sys.executable, "-c", script, *command], process_group=0) as tuner:
+        while tuner.poll() is None and not (log.exists() and log.stat().st_size):
+            time.sleep(0.05)
+        os.killpg(tuner.pid, signal.SIGKILL)
+    before = Log.read(log)
+    assert before.trials and not before.choices
+
+    assert main([*command, "--budget", "0.01s"]) == 0
+    after = Log.read(log)
+    assert after.trials[:-2] == before.trials and len(after.choices) == 1
+    assert len({text_of(trial.schedule) for trial in after.trials}) == len(after.trials)
+    for trial in after.trials:
+        assert [rows for _, rows, _, _ in trial.sizes] == [4, 16, 64] and len(trial.seconds) == 3
+    compiled, feeds = kpad.compile(path, tuning_log=log), inputs_for(model, N=101)
+    assert_close(compiled.run(None, feeds), run_onnxruntime(model, feeds), 1e-5)
+
+
 def test_a_dask_cluster_measures_on_its_own_cpus(model, tmp_path, capsys):
     distributed = pytest.importorskip("distributed")
 
@@ -81,20 +111,17 @@ def test_a_dask_cluster_measures_on_its_own_cpus(model, tmp_path, capsys):
         distributed.Client(cluster) as client,
     ):
         first, _ = client.run(become, "Board")
-        flags = ["--log", str(tmp_path / "log"), "--budget", "0.01s"]
-        assert main(["tune", str(path), *flags, "--dask", cluster.scheduler_address]) == 0
+        with dask_executors(cluster.scheduler_address, "cpu", 1) as executors:
+            assert len(executors) == 1  # workers of one kind share the trials
 
         client.run(become, "Server", workers=[first])
-        with dask_executors(cluster.scheduler_address, "cpu", 1) as executors:
-            answers = [
-                [each.submit(introduce, "cpu", 1, None) for _ in "123"] for each in executors
-            ]
-            names = sorted([answer.result().cpu for answer in group] for group in answers)
-        assert names == [["Board"] * 3, ["Server"] * 3]
-    log = Log.read(tmp_path / "log")
-    assert len(log.trials) > 2 and not any(trial.failure for trial in log.trials)
-    assert {record.machine.cpu for record in [*log.trials, *log.choices]} == {"Board"}
-    assert "on Board" in capsys.readouterr().out and cpu_name() != "Board"
+        flags = ["--log", str(tmp_path / "log"), "--budget", "0.01s"]
+        assert main(["tune", str(path), *flags, "--dask", cluster.scheduler_address]) == 0
+    log, printed = Log.read(tmp_path / "log"), capsys.readouterr().out
+    assert not any(trial.failure for trial in log.trials)
+    assert Counter(trial.machine.cpu for trial in log.trials) == {"Board": 3, "Server": 3}
+    assert sorted(choice.machine.cpu for choice in log.choices) == ["Board", "Server"]
+    assert "on Board" in printed and "on Server" in printed
 
 
 def test_a_scheduler_that_does_not_answer(monkeypatch):
