@@ -13,7 +13,7 @@ from kpad.errors import Error
 from kpad.plugins import OPERATOR_TOKENS
 from kpad.program import Precision, Program
 from kpad.runtime.artifact import Artifact, is_artifact
-from kpad.runtime.cache import cached, stamp
+from kpad.runtime.cache import cached, open_checked, stamp
 from kpad.runtime.devices import thread_count
 from kpad.runtime.model import Model, start_model
 from kpad.targets import find_target
@@ -153,7 +153,7 @@ def compile_artifact(
 
 
 def load_artifact(path: Path, progress: Progress = silent, target: str | None = None) -> Artifact:
-    artifact = Artifact(path)
+    artifact = open_checked(path)
     if artifact.needs_recompiling:
         artifact = _recompiled(artifact, progress)
     return artifact if target is None else variant_for(artifact, target, path)

@@ -103,7 +103,7 @@ class Artifact:
     It stands for the best of its variants that this machine can run.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, check_weights: bool = False) -> None:
         self.path = path
         self._data = np.frombuffer(mapping := _map(path), np.uint8)
         self.size = self._data.size
@@ -113,6 +113,8 @@ class Artifact:
             variants = manifest.get("variants", [manifest])  # format 1 is one variant
             self._variants = {variant["target"]: variant for variant in variants}
             self.targets: tuple[str, ...] = tuple(self._variants)
+            if check_weights:
+                self._check_weights(mapping)
             tables = (v["weights"][key] for v in variants for key in v.get("tables", ()))
             self._tables = list({place["offset"]: place for place in tables}.values())
             for place in self._tables:
@@ -136,6 +138,12 @@ class Artifact:
         }
         self.module = self._checked("module", manifest["module"])
         self._compressed_ir = self._checked("IR", manifest["resolved_ir"])
+
+    def _check_weights(self, mapping: mmap.mmap) -> None:
+        every = (place for v in self._variants.values() for place in v["weights"].values())
+        for place in {place["offset"]: place for place in every if "crc32" in place}.values():
+            self._checked("weights", place)
+            mapping.madvise(mmap.MADV_DONTNEED)  # the model may never read them
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -261,7 +269,7 @@ class _SectionWriter:
         data = bytes_of(weight).data
         digest = hashlib.sha256(data).digest() if self._shares_weights else b""
         if not digest or digest not in self._weights:
-            self._weights[digest] = self.add(data, is_table)
+            self._weights[digest] = {**self.add(data, is_table), "crc32": zlib.crc32(data)}
         return {**self._weights[digest], "dtype": weight.dtype.name, "shape": weight.shape}
 
     def flush(self) -> None:

@@ -19,6 +19,7 @@ from kpad.runtime.files import atomic_write
 from kpad.runtime.native import IREE_VERSION
 
 SIZE_LIMIT = 8 << 30
+_ALWAYS_CHECKED = 8 << 20  # a smaller file takes a few milliseconds
 
 
 def cache_folder() -> Path:
@@ -32,6 +33,24 @@ def stamp(path: Path) -> list[str | int]:
     except OSError as failure:
         raise Error(f"{path}: cannot read it: {failure.strerror}") from None
     return [str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def open_checked(path: Path) -> Artifact:
+    """Checking its weights reads them all, so a large file is checked only when it has changed."""
+    state = json.dumps(stamp(path)).encode()
+    with contextlib.suppress(OSError):
+        if _receipt_of(path).read_bytes() == state:
+            return Artifact(path)
+    artifact = Artifact(path, check_weights=True)
+    if artifact.size > _ALWAYS_CHECKED:
+        with contextlib.suppress(OSError):
+            _receipt_of(path).parent.mkdir(parents=True, exist_ok=True)
+            _receipt_of(path).write_bytes(state)
+    return artifact
+
+
+def _receipt_of(path: Path) -> Path:
+    return cache_folder() / "checked" / hashlib.sha256(bytes(path.absolute())).hexdigest()
 
 
 def cached(
@@ -59,7 +78,7 @@ def cached(
             return artifact
         stamps = [stamp(file) for file in data_files()]
         write_artifact(build(), path)
-        artifact = Artifact(path)
+        artifact = open_checked(path)
         with atomic_write(path.with_suffix(".json")) as file:
             file.write(json.dumps(stamps).encode())
         _evict(keep=path)
@@ -71,11 +90,11 @@ def _find(path: Path) -> Artifact | None:
         record = path.with_suffix(".json")
         if any(stamp(Path(old[0])) != old for old in json.loads(record.read_bytes())):
             return None
-        artifact = Artifact(path)
+        artifact = open_checked(path)
     except (OSError, ValueError, Error):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)
+        os.utime(record)  # touching the artifact would void its receipt
     return artifact
 
 
@@ -84,8 +103,8 @@ def _evict(keep: Path) -> None:
     entries = []
     for path in [*keep.parent.glob("*.kpad"), *keep.parent.glob(".kpad-*.partial")]:
         with contextlib.suppress(OSError):
-            status = path.stat()
-            entries.append((path == keep, status.st_mtime_ns, status.st_size, path))
+            used = record if (record := path.with_suffix(".json")).exists() else path
+            entries.append((path == keep, used.stat().st_mtime_ns, path.stat().st_size, path))
     total = 0
     for is_kept, _, size, path in sorted(entries, reverse=True):
         total += size
@@ -93,6 +112,7 @@ def _evict(keep: Path) -> None:
             with contextlib.suppress(OSError):
                 path.unlink()
                 path.with_suffix(".json").unlink()
+                _receipt_of(path).unlink()
 
 
 def _is_being_written(path: Path) -> bool:

@@ -1,10 +1,13 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
 from runtime.programs import program
 
+import kpad
 from kpad.runtime import cache
+from kpad.runtime.artifact import Artifact, write_artifact
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +40,32 @@ def test_a_damaged_entry_builds_again(build):
     cache.cached("a", build).path.write_bytes(b"junk")
     assert cache.cached("a", build).signature.entry == "scalar"
     assert build.call_count == 2
+
+
+def damage_a_weight(path):
+    contents = bytearray(path.read_bytes())
+    contents[contents.index(max(Artifact(path).weight_bytes.values(), key=len).tobytes())] ^= 1
+    path.write_bytes(contents)
+
+
+def test_an_entry_with_a_damaged_weight_builds_again():
+    build = Mock(side_effect=lambda: program("lookup"))
+    damage_a_weight(cache.cached("a", build).path)
+    cache.cached("a", build)
+    assert build.call_count == 2
+
+
+def test_a_large_file_is_checked_again_only_after_a_change(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(cache, "Artifact", opened := Mock(wraps=Artifact))
+    write_artifact(program("lookup"), path := tmp_path / "model.kpad")
+    os.utime(path, (0, 0))  # the next write may fall in the same tick of the clock
+    for _ in range(2):
+        kpad.load(path)
+    assert [call.kwargs for call in opened.call_args_list] == [{"check_weights": True}, {}]
+    damage_a_weight(path)
+    with pytest.raises(kpad.Error, match="damaged: the checksum of its weights is wrong"):
+        kpad.load(path)
 
 
 def test_old_entries_are_evicted(build, monkeypatch, folder):
