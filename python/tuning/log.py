@@ -114,8 +114,7 @@ def _is_torn(line: bytes) -> bool:
     return False
 
 
-def _parse(path: Path, number: int, line: bytes) -> Trial | Choice | None:
-    """None for a kind of record that a later kpad has added."""
+def _parse(path: Path, number: int, line: bytes) -> Trial | Choice:
     try:
         record = json.loads(line.decode())
     except (ValueError, RecursionError):
@@ -132,7 +131,7 @@ def _parse(path: Path, number: int, line: bytes) -> Trial | Choice | None:
             f"{VERSION}; upgrade kpad, or tune the model again"
         )
     if (kind := take("kind", str)) not in ("trial", "choice"):
-        return None
+        raise Error(f"{path}:{number}: its kind is {kind!r}, and must be 'trial' or 'choice'")
     machine = Machine(take("cpu", str), take("target", str), take("threads", int))
     if kind == "choice":
         return Choice(machine, take("schedules", {str: dict | None}), number)

@@ -57,7 +57,7 @@ def test_a_log_continues_wherever_it_was_cut(tmp_path):
     [
         b"\xef\xbb\xbf" + TEXT.replace(b"\n", b"\r\n\r\n"),
         TEXT + b"\0" * 100,
-        TEXT.replace(b'"kind"', b'"added later": 1, "kind"') + b'{"version": 1, "kind": "new"}\n',
+        TEXT.replace(b'"kind"', b'"added later": 1, "kind"'),
     ],
     ids=["windows", "power cut", "additions"],
 )
@@ -73,8 +73,9 @@ def test_harmless_differences(content, tmp_path):
         (TEXT + b"[1]\n", ":4: not a tuning record: 'version'"),
         (TEXT.replace(b'"version": 1', b'"version": 2'), "version 2.*upgrade kpad"),
         (TEXT.replace(b"[1.08]", b"[-1]"), ":1: not a tuning record: 'speedups'"),
+        (TEXT.replace(b'"choice"', b'"Choice"'), ":3: its kind is 'Choice'"),
     ],
-    ids=["text", "torn inside", "no record", "newer", "negative"],
+    ids=["text", "torn inside", "no record", "newer", "negative", "kind"],
 )
 def test_bad_logs(content, message, model, tmp_path):
     with pytest.raises(kpad.Error, match=message):
