@@ -59,6 +59,12 @@ class ControlFlow:
         results = []
         for pair in zip(*(branch.outputs for branch in branches), strict=True):
             first, second = map(fact_of, pair)
+            if len(_shape_of(first)) != len(_shape_of(second)):
+                raise Unsupported(
+                    "its branches give different ranks, so its condition must follow from "
+                    "constants and fixed shapes",
+                    self.op.node.inputs[0],
+                )
             dims = self._paired_dims(first, second, "from one branch to the other")
             shape = (a if a == b and self._is_outer(a) else self.op.fresh() for a, b in dims)
             results.append(Fact(first.dtype, tuple(shape)))
@@ -103,12 +109,19 @@ class ControlFlow:
         """The facts of the final state, and of the body's other outputs.
 
         A carried size is taken to stay as it starts, until simplifying a copy of the body under
-        that assumption shows that it changes.
+        that assumption shows that it changes. That is remembered, or an inner loop would find it
+        out again in each trial of each loop around it, in exponential time.
         """
         op, body = self.op, self.op.attr("body")
         if len(body.outputs) < first_output + len(carried):
             raise op.error("its body does not return every value that it carries")
-        state = [Fact(op.fact(position).dtype, op.shape(position)) for position in carried]
+        key = (op.node.name, *(value.name for value in op.node.outputs))
+        changing = self.inference.changing_axes.setdefault(key, set())
+        state = []
+        for place, position in enumerate(carried):
+            dims = enumerate(op.shape(position))
+            shape = tuple(op.fresh() if (place, axis) in changing else dim for axis, dim in dims)
+            state.append(Fact(op.fact(position).dtype, shape))
         while True:
             trial = body.clone(allow_outer_scope_values=True)
             for value, fact in zip(trial.inputs, [*before, *state, *after], strict=True):
@@ -125,6 +138,9 @@ class ControlFlow:
                 self._adopt(trial)
                 return list(map(self._seen_from_outside, state)), outputs[len(state) :]
             detach(trial)
+            for place, fact in enumerate(state):
+                dims = enumerate(_shape_of(fact))
+                changing.update((place, axis) for axis, dim in dims if not self._is_outer(dim))
 
     def _adopt(self, body: onnx_ir.Graph) -> None:
         detach(self.op.attr("body"))

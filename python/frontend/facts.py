@@ -29,6 +29,10 @@ class Unsupported(Exception):
         self.variable = variable  # an input that would do if it were a constant
 
 
+class UnknownInput(Unsupported):
+    """The cause may lie in an earlier node."""
+
+
 @dataclass(eq=False)
 class Fact:
     dtype: onnx_ir.DataType | None = None
@@ -107,15 +111,13 @@ class Op:
     def shape(self, position: int = 0) -> Shape:
         shape = self.fact(position).shape
         if shape is None:
-            raise Unsupported(f"the rank of its input {position} is not known")
+            raise UnknownInput(f"the rank of its input {position} is not known")
         return shape
 
     def constant(self, position: int) -> onnx_ir.TensorProtocol:
         tensor = self.fact(position).tensor
         if tensor is None:
-            raise Unsupported(
-                f"its input {position} must be a constant", self.node.inputs[position]
-            )
+            raise self._not_constant(position, f"its input {position} must be a constant")
         return tensor
 
     def array(self, position: int) -> Array:
@@ -132,11 +134,13 @@ class Op:
         if fact.content is not None:
             return list(fact.content.flat)
         if fact.size is None or fact.size > MAX_CONTENT:
-            raise Unsupported(
-                f"the length of its input {position} must be static", self.node.inputs[position]
-            )
+            raise self._not_constant(position, f"the length of its input {position} must be static")
         fact.parts = fact.parts or [(self.fresh(), self.fresh()) for _ in range(fact.size)]
         return [above - below for above, below in fact.parts]
+
+    def _not_constant(self, position: int, cause: str) -> Unsupported:
+        kind = UnknownInput if self.fact(position).dtype is None else Unsupported
+        return kind(cause, self.node.inputs[position])
 
     def fresh(self) -> Expr:
         """A symbol for a size that depends on data."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kpad.frontend.facts import Op, Shape, Unsupported
-from kpad.frontend.inputs import MAX_ELEMENTS
+from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.symbolic import (
     Dim,
     as_atom,

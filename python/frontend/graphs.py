@@ -87,9 +87,8 @@ def replace_outputs(node: onnx_ir.Node, values: Sequence[onnx_ir.Value | None]) 
         if old.is_graph_output():
             output = onnx_ir.Value(name=old.name, type=old.type, shape=old.shape)
             graph.append(onnx_ir.Node("", "Identity", [new], outputs=[output]))
-            for position, listed in enumerate(graph.outputs):
-                if listed is old:
-                    graph.outputs[position] = output
+            while old.is_graph_output():
+                graph.outputs[graph.outputs.index(old)] = output
     remove_node(node)
 
 

@@ -24,8 +24,8 @@ from kpad.frontend.facts import (
 from kpad.frontend.folding import fold
 from kpad.frontend.functions import body_of, schema_of, type_proto
 from kpad.frontend.graphs import first_line, subgraphs
-from kpad.frontend.inputs import MAX_ELEMENTS, MAX_RANK
 from kpad.frontend.least_sizes import LeastSize, least_sizes_of
+from kpad.frontend.limits import MAX_ELEMENTS, MAX_RANK
 from kpad.frontend.shapes import RESULT_TYPES, RULES
 from kpad.frontend.storage import constant_node_tensor
 from kpad.program import input_dim_name
@@ -62,6 +62,7 @@ class Inference:
         self._names: dict[Dim, str] = {}
         self._dims: dict[str, Dim] = {}
         self._known: dict[Hashable, list[Fact]] = {}  # repeated layers are inferred once
+        self.changing_axes: dict[Hashable, set[tuple[int, int]]] = {}  # of each loop's state
         for position, value in enumerate(model.graph.inputs):
             if value.shape is None:
                 raise Error(f"input '{value.name}' has no declared rank; give its shape")

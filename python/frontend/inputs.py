@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 import onnx_ir
 
 from kpad.errors import Error
+from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.program import input_dim_name
-
-MAX_ELEMENTS = 1 << 48  # of any one tensor; keeps byte offsets far inside 64 bits
-MAX_RANK = 32
 
 
 def check_inputs(graph: onnx_ir.Graph) -> None:
@@ -16,7 +14,9 @@ def check_inputs(graph: onnx_ir.Graph) -> None:
     for position, value in enumerate(graph.inputs):
         default = value.const_value
         if not isinstance(value.type, onnx_ir.TensorType):
-            raise Error(f"input '{value.name}' is not a tensor")
+            raise Error(
+                f"input '{value.name}' is not a tensor, and kpad's models take only tensors"
+            )
         if value.shape is None and default is not None:
             value.shape = onnx_ir.Shape(default.shape.numpy())
         if value.shape is None:

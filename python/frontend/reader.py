@@ -1,7 +1,7 @@
 """Reads and checks an ONNX model."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -15,12 +15,11 @@ from kpad.errors import Error
 from kpad.frontend.constants import add_initializer
 from kpad.frontend.graphs import Names, first_line, node_error, replace_outputs, subgraphs
 from kpad.frontend.inputs import check_inputs
+from kpad.frontend.limits import MAX_NESTING, MAX_NODES, TOO_DEEP, check_size, node_lists
 from kpad.frontend.opsets import OLDEST_OPSET, is_upgradable, upgrade
 from kpad.frontend.storage import Storage, constant_node_tensor
 
 MAX_FILE_BYTES = 2**31 - 1  # protobuf's limit
-MAX_NODES = 1_000_000  # with functions inlined
-MAX_NESTING = 16  # of If, Loop and Scan
 # ONNX Runtime writes LayerNormalization into opsets from before the standard had it.
 _CHECKED_LATER = ("Constant", "GroupNormalization", "LayerNormalization")
 _OTHER_FORMATS = {
@@ -64,31 +63,21 @@ def external_files(source: Path | onnx.ModelProto) -> list[Path]:
     if is_tensorflow(source):
         return sorted(filter(os.path.isfile, source.rglob("*")))
     try:
-        proto = _parse(source)
+        tensors = list(_tensors_in(_parse(source)))
     except (Error, OSError):
         return []
     files = {
         source.parent / entry.value
-        for tensor in _tensors_in(proto)
+        for tensor in tensors
         for entry in tensor.external_data
         if entry.key == "location" and isinstance(entry.value, str)
     }
     return sorted(filter(os.path.isfile, files))
 
 
-def _nodes_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those of their bodies."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.type == attribute.GRAPH:
-                yield from _nodes_in(attribute.g.node)
-
-
 def _tensors_in(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from proto.graph.initializer
-    nodes = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    attributes = [attribute for node in _nodes_in(nodes) for attribute in node.attribute]
+    attributes = [a for nodes in node_lists(proto) for node in nodes for a in node.attribute]
     defaults = [attribute for function in proto.functions for attribute in function.attribute_proto]
     for attribute in (*attributes, *defaults):
         if attribute.type == attribute.TENSOR:
@@ -169,7 +158,7 @@ def inline_functions(model: onnx_ir.Model) -> None:
         key = node.op_identifier()
         if key in model.functions and key not in sizes:
             sizes[key] = MAX_NODES + 1  # what a recursive call finds
-            sizes[key] = sum(map(size, model.functions[key].all_nodes()))
+            sizes[key] = 1 + sum(map(size, model.functions[key].all_nodes()))
         return sizes.get(key, 1)
 
     try:
@@ -187,14 +176,13 @@ def _check_header(proto: onnx.ModelProto) -> None:
         raise Error("not an ONNX model, or a truncated one: it imports no opset")
     if not proto.graph.output:
         raise Error("the model has no outputs")
-    if (count := sum(1 for _ in _nodes_in(proto.graph.node))) > MAX_NODES:
-        raise Error(f"the model has {count} nodes; the limit is {MAX_NODES}")
+    check_size(proto)
 
 
 def _check_graph(model: onnx_ir.Model) -> None:
     graph = model.graph
-    if _nesting(graph) > MAX_NESTING:
-        raise Error(f"its If, Loop and Scan nodes are nested more than {MAX_NESTING} deep")
+    if _nesting(graph) > MAX_NESTING:  # a function's bodies add to those around its call
+        raise Error(TOO_DEEP)
     try:
         graph.sort()
     except ValueError as error:

@@ -1,7 +1,7 @@
 """Lowers a whole graph to `func.func @main`."""
 
 import itertools
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,8 +13,17 @@ from iree.compiler.dialects import func
 import kpad.lowering.ops  # noqa: F401
 from kpad.errors import Error
 from kpad.frontend.accuracy import avoid_roundings
-from kpad.frontend.facts import Fact, Op, Unsupported, fact_of, long_sizes_of, refusal_of
-from kpad.frontend.graphs import describe, is_used, subgraphs
+from kpad.frontend.control_flow import CONTROL_FLOW
+from kpad.frontend.facts import (
+    Fact,
+    Op,
+    UnknownInput,
+    Unsupported,
+    fact_of,
+    long_sizes_of,
+    refusal_of,
+)
+from kpad.frontend.graphs import describe, is_used, kind_of, subgraphs
 from kpad.frontend.least_sizes import least_sizes_of
 from kpad.frontend.ordering import order_for_memory
 from kpad.frontend.simplifier import simplify
@@ -23,7 +32,7 @@ from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.known import known_tensor
 from kpad.lowering.refusals import list_refusals
-from kpad.lowering.rules import RULES, Call, is_known_kind
+from kpad.lowering.rules import CONTAINERS, RULES, Call, is_known_kind
 from kpad.lowering.scalars import INDEX, SUPPORTED
 from kpad.lowering.signature import ENTRY, signature_of
 from kpad.lowering.tensors import Tensor, filled, natural, tensor_type
@@ -32,6 +41,7 @@ from kpad.symbolic import symbol
 from kpad.weights import Weights
 
 _FIRST_OWN_SYMBOL = 1 << 40  # past any that shape inference handed out
+_MAX_COPIES = 64  # of a body; they double with each loop around it that has to run twice
 
 
 @dataclass(frozen=True)
@@ -116,6 +126,7 @@ class _GraphLowering:
         self.is_nested = False
         self._tensors: ChainMap[onnx_ir.Value, Tensor] = ChainMap()
         self._refused: dict[onnx_ir.Node, Unsupported] = {}
+        self._copies: Counter[onnx_ir.Graph] = Counter()
         self._counter = itertools.count(_FIRST_OWN_SYMBOL)
         for value, argument in zip(self._graph.inputs, block.arguments, strict=True):
             fact = fact_of(value)
@@ -150,6 +161,12 @@ class _GraphLowering:
 
     def run_body(self, body: onnx_ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """An input given as None is made from its fact."""
+        self._copies[body] += 1
+        if self._copies[body] > _MAX_COPIES:
+            raise Error(
+                f"{self.builder.sizes.subject}: it is nested in too many loops that run twice; "
+                f"the limit is {_MAX_COPIES} copies of a body"
+            )
         outer = self._tensors, self.is_nested, self.builder.sizes.subject
         self._tensors, self.is_nested = self._tensors.new_child(), True
         try:
@@ -169,15 +186,27 @@ class _GraphLowering:
                     self._lower_node(node)
                 except Unsupported as cause:
                     self._refused[node] = cause
-                    self._refuse_unknown_kinds(node)
+                    self._pass_over(node)
                 except _Blocked:
-                    self._refuse_unknown_kinds(node)
+                    known = refusal_of(node)
+                    if (
+                        known
+                        and not isinstance(known, UnknownInput)
+                        and node.op_type not in CONTROL_FLOW
+                    ):
+                        self._refused[node] = known
+                    self._pass_over(node)
 
-    def _refuse_unknown_kinds(self, node: onnx_ir.Node) -> None:
-        """What can be said of a node whose inputs are not known, and of the nodes inside it."""
+    def _pass_over(self, node: onnx_ir.Node) -> None:
+        """Judges the kinds of the nodes inside it. Zeros stand in for its results, where their
+        shapes are known, so that later nodes are judged in full."""
         inside = (inner for body in subgraphs(node) for inner in body.all_nodes())
         for each, cause in _unknown_kinds([node, *inside]).items():
             self._refused.setdefault(each, cause)
+        for value in node.outputs:
+            dtype, shape = fact_of(value).dtype, fact_of(value).shape
+            if dtype in SUPPORTED and shape is not None and self.builder.sizes.are_bound(shape):
+                self._define(value, filled(0, dtype, shape))
 
     def _result(self, value: onnx_ir.Value) -> ir.Value:
         producer = value.producer()
@@ -264,6 +293,8 @@ def _unknown_kinds(nodes: Iterable[onnx_ir.Node]) -> dict[onnx_ir.Node, Unsuppor
 
 
 def _unknown_kind(node: onnx_ir.Node) -> Unsupported:
+    if kind_of(node) in CONTAINERS:
+        return Unsupported("a sequence or optional must be taken apart at compile time")
     if is_known_kind(node.domain, node.op_type):
         return Unsupported("kpad has no lowering for this op with such shapes, types or attributes")
     if node.domain or onnx.defs.has(node.op_type):

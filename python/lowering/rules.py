@@ -75,7 +75,8 @@ class Call(Op):
 
 Rule: TypeAlias = Callable[[Builder, Call], Tensor | Sequence[Tensor]]
 RULES: dict[str, Rule] = {}
-_FOLDED = ("Constant", "Optional", "SequenceConstruct", "SequenceEmpty", "Shape", "Size")
+CONTAINERS = ("Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert")
+_FOLDED = ("Constant", "Shape", "Size", *CONTAINERS)
 
 
 def lowers(*kinds: str) -> Callable[[Rule], Rule]:

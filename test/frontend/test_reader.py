@@ -148,13 +148,31 @@ def test_limits():
         read_model(parse(f"bool c, float x {{ {body} }}"))
 
 
-def test_the_limit_on_nodes_counts_bodies_and_calls(monkeypatch):
-    monkeypatch.setattr("kpad.frontend.reader.MAX_NODES", 2)
+def test_the_limit_on_nodes_counts_bodies(monkeypatch):
+    monkeypatch.setattr("kpad.frontend.limits.MAX_NODES", 2)
     branches = "then_branch = a () => (p) { p = Neg(x) }, else_branch = b () => (q) { q = Abs(x) }"
-    with pytest.raises(kpad.Error, match="has 3 nodes; the limit is 2"):
+    with pytest.raises(kpad.Error, match="3 nodes; the limit is 2"):
         read_model(parse(f"bool c, float x {{ y = If(c) <{branches}> }}"))
-    with pytest.raises(kpad.Error, match="expand past 2 nodes"):
-        read_model(with_function("s = Abs(a) n = Neg(s) b = Exp(n)"))
+
+
+def test_the_limit_on_nodes_counts_calls_that_do_nothing():
+    header = '<domain: "own", opset_import: ["" : 20, "own" : 1]>'
+    doubling = (
+        f"{header} F{i + 1} (a) => (c) {{ b = own.F{i}(a) c = own.F{i}(b) }}" for i in range(40)
+    )
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 20, "own" : 1]>
+        main (float x) => (float y) {{ y = own.F40(x) }}
+        {header} F0 (a) => (a) {{ }} {" ".join(doubling)}""")
+    with pytest.raises(kpad.Error, match="expand past 1000000 nodes"):
+        read_model(model)
+
+
+def test_the_limit_on_operands(model):
+    model.graph.node[0].input.extend(["x"] * 32767)
+    with pytest.raises(kpad.Error, match="32769 inputs or outputs; the limit is 32768"):
+        read_model(model)
+    with pytest.raises(kpad.Error, match=f"{10**5} tensors; the limit is 32768"):
+        kpad.compile(parse(f"float[{10**5}] x {{ s = SplitToSequence(x) y = SequenceAt(s, 0) }}"))
 
 
 @pytest.mark.parametrize(("rows", "left"), [(4096, ["Identity"]), (4097, ["Expand"])])

@@ -3,7 +3,7 @@
 import pytest
 from onnx_text import check, inputs_for, parse
 
-import kpad
+import kpad.backend
 
 
 def test_branches_of_different_sizes():
@@ -69,6 +69,37 @@ def test_sequences_of_a_known_length():
             fewer = SequenceErase(more, 0) y2 = SequenceLength(fewer)
             y3 = ConcatFromSequence <axis = 1, new_axis = 1> (fewer) }""")
     )
+
+
+def test_a_sequence_read_at_a_computed_position():
+    model = parse("""float[3,S] x, int64 i { parts = SplitToSequence <keepdims = 0> (x)
+        y = SequenceAt(parts, i) }""")
+    compiled = check(model, {"i": 1}, {"i": -1})
+    with pytest.raises(kpad.Error, match="input 'i' holds 3.*from -3 to 2"):
+        compiled.run(None, inputs_for(model) | {"i": 3})
+
+
+def nested_loops(depth, innermost, has_scan_outputs=False):
+    body = innermost
+    for k in range(depth):
+        rows = f", all{k}" * has_scan_outputs
+        if has_scan_outputs:
+            body += f" row{k} = " + (f"ReduceSum <keepdims = 0> (all{k - 1})" if k else "Neg(r0)")
+        body = f"""r{k + 1}{rows} = Loop(n, c, s{k + 1}) <
+            body = step (int64 i{k}, bool c{k}, s{k}) => (on{k}, r{k}{rows.replace("all", "row")})
+            {{ {body} on{k} = Identity(c{k}) }}>"""
+    return parse(f"int64 n, bool c, float[2] s{depth} {{ {body} }}")
+
+
+def test_nested_loops_that_grow_their_state():
+    growing = "r0 = Concat <axis = 0> (s0, [1.0])"
+    check(nested_loops(3, growing), {"n": 2, "c": True})
+    assert kpad.backend.is_compatible(nested_loops(16, growing))  # without 2**16 trials
+
+
+def test_the_limit_on_nested_loops_that_run_twice():
+    with pytest.raises(kpad.Error, match="the limit is 64 copies of a body"):
+        kpad.compile(nested_loops(16, "r0 = Sin(s0)", has_scan_outputs=True))
 
 
 def test_updates_in_a_loop_leave_its_initial_values_alone():

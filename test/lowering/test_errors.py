@@ -1,5 +1,7 @@
 """What cannot be compiled or run is an error that names its node."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx_text import inputs_for, parse
@@ -23,6 +25,15 @@ def test_every_unsupported_node_is_listed_at_once():
         "this is not a standard ONNX op",
     ):
         assert part in str(failure.value)
+
+
+def test_a_node_after_an_unsupported_one_is_judged_too():
+    model = parse("""float[1,8192,1] x, int64[1] axes {
+        a = RandomNormalLike(x) b = DFT(a, "", 1) c = ReduceSum(b, axes)
+        d = Levitate(x) e = com.microsoft.Gelu <unheard_of = 1> (d) f = Squeeze(d, [0]) }""")
+    with pytest.raises(kpad.Error) as failure:
+        kpad.compile(model)
+    assert sorted(re.findall(r"at node '\w+:(\w)'", str(failure.value))) == list("abcde")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from kpad.frontend import geometry
 from kpad.frontend.facts import Unsupported
 from kpad.frontend.geometry import Span
-from kpad.frontend.inputs import MAX_ELEMENTS
+from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.lowering import formulas as f
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
