@@ -101,8 +101,9 @@ def _resize(edit: _Edit) -> None:
     if edit.opset >= 11:
         if node.attributes.get_string("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
             # (x + 0.5) / scale, rounded down, is half_pixel rounded half up.
-            if node.attributes.get_string("nearest_mode") != "floor":
-                raise node_error(node, "tf_half_pixel_for_nn needs nearest_mode 'floor'")
+            mode = node.attributes.get_string("mode", "nearest")
+            if (mode, node.attributes.get_string("nearest_mode")) != ("nearest", "floor"):
+                raise node_error(node, "tf_half_pixel_for_nn needs the modes 'nearest' and 'floor'")
             edit.set(coordinate_transformation_mode="half_pixel", nearest_mode="round_prefer_ceil")
         for position, value in enumerate(node.inputs):
             known = _known(value)

@@ -1,6 +1,7 @@
 """Reads and checks an ONNX model."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -177,6 +178,24 @@ def _check_header(proto: onnx.ModelProto) -> None:
     if not proto.graph.output:
         raise Error("the model has no outputs")
     check_size(proto)
+    for name in _names_in(proto):
+        if isinstance(name, bytes):  # as protobuf gives a string that it cannot decode
+            raise Error(f"the name {name!r} is not in UTF-8, which ONNX requires")
+    for name, count in Counter(value.name for value in proto.graph.input).most_common(1):
+        if count > 1:
+            raise Error(f"it has {count} inputs named '{name}'")
+    for tensor in _tensors_in(proto):
+        for entry in tensor.external_data:
+            if entry.key in ("offset", "length") and not entry.value.isdigit():
+                raise Error(
+                    f"tensor '{tensor.name}': its external data has the {entry.key} {entry.value!r}"
+                )
+
+
+def _names_in(proto: onnx.ModelProto) -> Iterator[str | bytes]:
+    yield from (value.name for value in (*proto.graph.input, *proto.graph.initializer))
+    for node in (node for nodes in node_lists(proto) for node in nodes):
+        yield from (node.name, node.domain, node.op_type, *node.input, *node.output)
 
 
 def _check_graph(model: onnx_ir.Model) -> None:
@@ -191,6 +210,10 @@ def _check_graph(model: onnx_ir.Model) -> None:
     context.ir_version = onnx.IR_VERSION
     context.opset_imports = dict(model.opset_imports)
     for node in graph.all_nodes():
+        node.doc_string = None  # exporters put stack traces there, in any encoding
+        for name, attribute in node.attributes.items():
+            if attribute.type == onnx_ir.AttributeType.UNDEFINED:
+                raise node_error(node, f"its attribute '{name}' has no type")
         for value in node.inputs:
             if value is not None and not _is_defined(value):
                 raise node_error(node, f"nothing defines its input '{value.name}'")

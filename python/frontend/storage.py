@@ -1,5 +1,6 @@
 """Checks the data of a model's tensors, and maps external data into memory."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -82,12 +83,12 @@ class Storage:
                 f"its data is in the external file '{location}'; "
                 "pass the model's path, or load the data into the ModelProto"
             )
-        path = (self._model_path.parent / location).resolve()
+        path = Path(os.path.realpath(self._model_path.parent / location))
         # Download caches link both the model and its data into one other folder.
         folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
         if not any(path.is_relative_to(folder) for folder in folders):
             raise Error(f"external data file '{location}' is outside the model's folder")
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise Error(f"external data file '{location}' is missing from {folders[0]}")
         try:
             if path.stat().st_size == 0:

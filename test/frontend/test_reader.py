@@ -72,6 +72,50 @@ def test_external_data_cannot_leave_the_folder(external, tmp_path, location):
         read_model(external)
 
 
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("location", "loop", "'loop' is missing"),
+        ("location", "x" * 5000, "is missing"),
+        ("offset", "-4", "has the offset '-4'"),
+        ("length", "1e3", "has the length '1e3'"),
+    ],
+    ids=["loop", "long", "offset", "length"],
+)
+def test_a_bad_reference_to_external_data(external, key, value, message):
+    external.with_name("loop").symlink_to("loop")
+    proto = onnx.load(external, load_external_data=False)
+    next(e for e in proto.graph.initializer[0].external_data if e.key == key).value = value
+    external.write_bytes(proto.SerializeToString())
+    with pytest.raises(kpad.Error, match=f"tensor 'w'.*{message}"):
+        read_model(external)
+
+
+def test_a_tensor_of_more_than_2_gib(tmp_path):
+    rows = 2**19 + 1
+    table = np.memmap(tmp_path / "w.bin", np.float32, "w+", shape=(rows, 1024))  # a sparse file
+    table[-1] = 7
+    table.flush()
+    model = parse(f"float[1024] x {{ r = Gather(w, {rows - 1}) y = Add(x, r) }}", w=table[:1])
+    [tensor] = (each for each in model.graph.initializer if each.name == "w")
+    tensor.dims[0] = rows
+    onnx.external_data_helper.set_external_data(tensor, "w.bin")
+    tensor.ClearField("raw_data")
+    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    [y] = kpad.compile(tmp_path / "m.onnx").run(None, {"x": np.ones(1024, np.float32)})
+    assert_array_equal(y, np.full(1024, 8))
+
+
+def test_text_in_another_encoding(model, tmp_path):
+    node, path = model.graph.node[0], tmp_path / "m.onnx"
+    node.name, node.doc_string = "NAME", "NOTE"
+    path.write_bytes(model.SerializeToString().replace(b"NOTE", b"caf\xe9"))
+    assert_array_equal(weight_in(path), WEIGHT)
+    path.write_bytes(model.SerializeToString().replace(b"NAME", b"caf\xe9"))
+    with pytest.raises(kpad.Error, match=r"caf.xe9' is not in UTF-8"):
+        read_model(path)
+
+
 @pytest.mark.parametrize("place", ["default", "branch"])
 def test_external_data_inside_a_function(tmp_path, place):
     model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 20, "own" : 1]>
@@ -120,6 +164,8 @@ def test_local_functions():
         (lambda m: m.graph.node[0].input.__setitem__(0, "z"), "nothing defines its input 'z'"),
         (lambda m: m.graph.node[0].input.__setitem__(0, "y"), "cycle"),
         (lambda m: m.graph.node[0].input.pop(), "MatMul:y"),
+        (lambda m: m.graph.node[0].attribute.add(name="a"), "attribute 'a' has no type"),
+        (lambda m: m.graph.input.add(name="x"), "2 inputs named 'x'"),
         (lambda m: m.graph.output.pop(), "no outputs"),
         (lambda m: setattr(m.graph.output[0], "name", "z"), "nothing defines the output 'z'"),
         (lambda m: setattr(m.opset_import[0], "version", 999), "opset 999"),
