@@ -1,20 +1,84 @@
 """Writes the benchmark models as ONNX into a folder, for bench_models.py.
 
-Needs torch, transformers and onnxscript, but not kpad. The weights come from Hugging Face.
+Needs torch, transformers 5, timm and onnxscript, but not kpad. The weights come from Hugging Face.
+Beside a model with dynamic dims go NAME.npz, the inputs to time it on, and NAME.check.npz, a second
+set in which each of those dims has another size.
 """
 
 import argparse
 import importlib
 import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-# Name: the transformers class, the repository and the input.
+import numpy as np
+
+SIZES = {
+    "batch": 1,
+    "length": 128,
+    "decoded": 32,
+    "samples": 64_000,  # four seconds
+    "height": 480,
+    "width": 640,
+}
+CHECK_SIZES = {
+    "batch": 3,
+    "length": 37,
+    "decoded": 5,
+    "samples": 17_001,
+    "height": 203,
+    "width": 317,
+}
+Shape = tuple[int | str, ...]  # a name from SIZES is a dynamic dim
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    loader: str  # a class of transformers
+    repository: str
+    inputs: dict[str, Shape]
+    outputs: list[str] = field(default_factory=lambda: ["logits"])
+    attention: str | None = None  # its implementation, if not the default
+
+
+_IMAGE: dict[str, Shape] = {"pixel_values": (1, 3, 224, 224)}
+_TOKENS: dict[str, Shape] = {"input_ids": (1, 128)}
+_TEXT: dict[str, Shape] = dict.fromkeys(["input_ids", "attention_mask"], ("batch", "length"))
+_DECODED: dict[str, Shape] = {"decoder_input_ids": ("batch", "decoded")}
+_HIDDEN = ["last_hidden_state"]
 CHECKPOINTS = {
-    "resnet50": ("AutoModelForImageClassification", "microsoft/resnet-50", "pixel_values"),
-    "vit": ("AutoModelForImageClassification", "google/vit-base-patch16-224", "pixel_values"),
-    "bert": ("AutoModel", "google-bert/bert-base-uncased", "input_ids"),
-    "smollm2": ("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", "input_ids"),
+    "resnet50": Checkpoint("AutoModelForImageClassification", "microsoft/resnet-50", _IMAGE),
+    "vit": Checkpoint("AutoModelForImageClassification", "google/vit-base-patch16-224", _IMAGE),
+    "bert": Checkpoint("AutoModel", "google-bert/bert-base-uncased", _TOKENS, _HIDDEN),
+    "smollm2": Checkpoint("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", _TOKENS),
+    "distilgpt2": Checkpoint("AutoModelForCausalLM", "distilbert/distilgpt2", _TEXT),
+    "t5": Checkpoint(
+        "AutoModelForSeq2SeqLM",
+        "google-t5/t5-small",
+        _TEXT | _DECODED,
+        attention="eager",  # PyTorch fails to export the default
+    ),
+    "whisper": Checkpoint(
+        "AutoModelForSpeechSeq2Seq",
+        "openai/whisper-tiny",
+        {"input_features": ("batch", 80, 3000), **_DECODED},
+    ),
+    "dinov2": Checkpoint(
+        "AutoModel",
+        "facebook/dinov2-small",
+        {"pixel_values": ("batch", 3, 224, 224)},
+        [*_HIDDEN, "pooler_output"],
+    ),
+    "detr": Checkpoint(
+        "AutoModelForObjectDetection",
+        "facebook/detr-resnet-50",
+        {"pixel_values": ("batch", 3, "height", "width")},
+        ["logits", "pred_boxes"],
+    ),
+    "wav2vec2": Checkpoint(
+        "AutoModelForCTC", "facebook/wav2vec2-base-960h", {"input_values": ("batch", "samples")}
+    ),
 }
 NAMES = ["minilm", *CHECKPOINTS]
 
@@ -24,34 +88,77 @@ def download_minilm(path: Path) -> None:
     shutil.copyfile(hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
-def export(name: str, path: Path) -> None:
+def seeded_inputs(checkpoint: Checkpoint, sizes: dict[str, int]) -> dict[str, Any]:
+    random = np.random.default_rng(0)
+
+    def values(name: str, shape: list[int]) -> Any:
+        if name.endswith("mask"):  # each sequence is shorter than the one before
+            batch, length = shape
+            return (np.arange(length) < length // np.arange(1, batch + 1)[:, None]).astype(np.int64)
+        if name.endswith("ids"):
+            return random.integers(1000, 2000, shape)
+        return random.standard_normal(shape, np.float32)
+
+    return {
+        name: values(name, [sizes[dim] if isinstance(dim, str) else dim for dim in shape])
+        for name, shape in checkpoint.inputs.items()
+    }
+
+
+def export(checkpoint: Checkpoint, path: Path) -> None:
     torch, transformers = map(importlib.import_module, ["torch", "transformers"])
-    class_name, repository, input_name = CHECKPOINTS[name]
-    network = getattr(transformers, class_name).from_pretrained(repository, dtype=torch.float32)
+    loader = getattr(transformers, checkpoint.loader)
+    network = loader.from_pretrained(
+        checkpoint.repository, dtype=torch.float32, attn_implementation=checkpoint.attention
+    )
     network.config.use_cache = False
 
-    def main_output(module: Any, inputs: Any, outputs: Any) -> Any:
-        return outputs[0]
+    class Exported(torch.nn.Module):  # type: ignore[misc, name-defined]
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = network
 
-    exported = torch.nn.Sequential(network).eval()
-    exported.register_forward_hook(main_output)
-    if input_name == "input_ids":
-        example = torch.randint(1000, 2000, (1, 128), generator=torch.manual_seed(0))
-    else:
-        example = torch.zeros(1, 3, 224, 224)
-    torch.onnx.export(exported, (example,), path, input_names=[input_name], output_names=["output"])
+        def forward(self, inputs: dict[str, Any]) -> list[Any]:
+            outputs = self.network(**inputs)
+            return [outputs[name] for name in checkpoint.outputs]
+
+    dims = {
+        name: {axis: dim for axis, dim in enumerate(shape) if isinstance(dim, str)}
+        for name, shape in checkpoint.inputs.items()
+    }
+    dynamic = any(dims.values())
+    # PyTorch takes a dim of size 1 for a static one.
+    example = seeded_inputs(checkpoint, SIZES | {"batch": 2} if dynamic else SIZES)
+    torch.onnx.export(
+        Exported().eval(),
+        f=path,
+        kwargs={"inputs": {name: torch.from_numpy(array) for name, array in example.items()}},
+        input_names=list(example),
+        output_names=checkpoint.outputs,
+        dynamic_shapes={"inputs": dims} if dynamic else None,
+    )
+    if dynamic:
+        save_inputs(checkpoint, path)
+
+
+def save_inputs(checkpoint: Checkpoint, path: Path) -> None:
+    for suffix, sizes in ((".npz", SIZES), (".check.npz", CHECK_SIZES)):
+        np.savez(path.with_suffix(suffix), **seeded_inputs(checkpoint, sizes))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--missing", action="store_true", help="skip those that the folder has")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     for name in arguments.models:
         path = arguments.folder / f"{name}.onnx"
+        if arguments.missing and path.exists():
+            continue
         if name in CHECKPOINTS:
-            export(name, path)
+            export(CHECKPOINTS[name], path)
         else:
             download_minilm(path)
         print(f"wrote {path}")

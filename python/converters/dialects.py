@@ -5,6 +5,7 @@ import re
 from iree.compiler import ir
 
 from kpad.converters.raising import raise_forms
+from kpad.converters.signs import protect_signs, remove_barriers
 from kpad.ir.ops import find_ops
 from kpad.ir.tools import run_iree_compile
 
@@ -25,12 +26,19 @@ def respell_tosa(text: str) -> str:
     )
 
 
+def dialects_of(module: ir.Module) -> set[str]:
+    return {op.name.partition(".")[0] for op in find_ops(module.operation)}
+
+
 def as_linalg(module: ir.Module) -> ir.Module:
     """A module with neither dialect stays as it is."""
-    dialects = {op.name.partition(".")[0] for op in find_ops(module.operation)}
-    for input_type in sorted({_INPUT_TYPES[name] for name in dialects & _INPUT_TYPES.keys()}):
+    dialects = dialects_of(module) & _INPUT_TYPES.keys()
+    for input_type in sorted({_INPUT_TYPES[name] for name in dialects}):
+        with module.context:
+            protect_signs(module.operation)
         text = module.operation.get_asm(enable_debug_info=True)
         flags = [f"--iree-input-type={input_type}", "--compile-to=input", "--mlir-print-debuginfo"]
         module = ir.Module.parse(run_iree_compile(text, flags), module.context)
+        remove_barriers(module.operation)
         raise_forms(module.operation)
     return module

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from kpad.converters.dialects import as_linalg, respell_tosa
+from kpad.converters.dialects import as_linalg, dialects_of, respell_tosa
+from kpad.converters.signs import is_unsigned
 from kpad.errors import Error
 from kpad.ir.locations import error_at
 from kpad.ir.ops import body_of
 from kpad.ir.parsing import parse_module
 from kpad.lowering.graph import Lowered
+from kpad.lowering.mlir_indices import guard_indices
 from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults
 from kpad.lowering.signature import ENTRY
 from kpad.program import Signature, TensorSpec
@@ -36,13 +38,14 @@ def read_mlir(path: Path, context: ir.Context) -> Lowered:
     text = respell_tosa(_inline_resources(_read_text(path), path))
     module = parse_module(text, str(path), context)
     declared = _type_of(_entry(module.operation, str(path)))
-    lowered = lower_mlir(as_linalg(module), str(path))
+    is_lenient = "stablehlo" in dialects_of(module)  # it defines what any index means
+    lowered = lower_mlir(as_linalg(module), str(path), is_lenient)
     inputs = _with_signs(lowered.signature.inputs, declared.inputs)
     outputs = _with_signs(lowered.signature.outputs, declared.results)
     return replace(lowered, signature=replace(lowered.signature, inputs=inputs, outputs=outputs))
 
 
-def lower_mlir(module: ir.Module | ir.Operation, name: str) -> Lowered:
+def lower_mlir(module: ir.Module | ir.Operation, name: str, is_lenient: bool = False) -> Lowered:
     """Finds the entry function of a parsed module, and adds the checks that IREE leaves out."""
     root = module.operation
     with root.context:
@@ -54,6 +57,7 @@ def lower_mlir(module: ir.Module | ir.Operation, name: str) -> Lowered:
             tuple(_spec(function, f"result{i}", each) for i, each in enumerate(kind.results)),
         )
         add_shape_checks(root)
+        guard_indices(root, is_lenient)
         avoid_iree_faults(root)
     return Lowered(module, signature, Weights())
 
@@ -89,14 +93,9 @@ def _inline_resources(text: str, path: Path) -> str:
 def _with_signs(specs: Iterable[TensorSpec], kinds: Iterable[ir.Type]) -> tuple[TensorSpec, ...]:
     """The conversions to linalg leave no integer type unsigned."""
     return tuple(
-        replace(spec, dtype=f"u{spec.dtype}") if _is_unsigned(kind) else spec
+        replace(spec, dtype=f"u{spec.dtype}") if is_unsigned(kind.element_type) else spec
         for spec, kind in zip(specs, _flattened(kinds), strict=True)
     )
-
-
-def _is_unsigned(kind: ir.Type) -> bool:
-    element = getattr(kind, "element_type", None)
-    return isinstance(element, ir.IntegerType) and bool(element.is_unsigned)
 
 
 def _flattened(kinds: Iterable[ir.Type]) -> Iterator[ir.Type]:

@@ -1,25 +1,26 @@
 """Gives .mlir input the guarantees that lowered ONNX has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from iree.compiler import ir
 from iree.compiler.dialects import cf, linalg
+from onnx_ir import DataType
 
+from kpad.ir.constants import splat_of
 from kpad.ir.locations import describe
-from kpad.ir.ops import body_of, find_ops
+from kpad.ir.ops import body_of, find_ops, replace_op
 from kpad.ir.shapes import Shapes
 from kpad.lowering import doubles, formulas
-from kpad.lowering.scalars import F64, INDEX, Scalar
+from kpad.lowering.scalars import F32, F64, INDEX, Scalar
 from kpad.symbolic import Dim, is_at_most, minimum, product, symbols_of
 
-_F64_FUNCTIONS: dict[str, Callable[..., Scalar]] = {
-    **{f"math.{name}": function for name, function in doubles.FUNCTIONS.items()},
-    **{
-        f"math.{name}": getattr(formulas, name)
-        for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh")
-    },
-    "math.powf": formulas.power,
+_F64_FUNCTIONS = {f"math.{name}": function for name, function in doubles.FUNCTIONS.items()}
+_COARSE = ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan")
+_FORMULAS: dict[str, formulas.Function] = {
+    f"math.{name}": getattr(formulas, name) for name in _COARSE
 }
+_FLOATS = {"f16": DataType.FLOAT16, "bf16": DataType.BFLOAT16, "f32": F32, "f64": F64}
+_MOST_FACTORS = 16
 
 # Two sizes, whether the first may be smaller, and what is wrong otherwise.
 Condition = tuple[Dim, Dim, bool, str]
@@ -111,18 +112,38 @@ def _highest(index: ir.AffineExpr, last: dict[int, Dim]) -> Dim | None:
 
 
 def avoid_iree_faults(module: ir.Operation) -> None:
-    """IREE crashes on loops that never run, and cannot link f64 math."""
+    """IREE crashes on loops that never run, and its math is coarse, or for f64 cannot link."""
     for op in reversed(find_ops(module)):
-        if op.name in _F64_FUNCTIONS and isinstance(op.result.type, ir.F64Type):
+        if op.name.startswith("math.") and (dtype := _FLOATS.get(str(op.results[0].type))):
             with op.location, ir.InsertionPoint(op):
-                result = _F64_FUNCTIONS[op.name](*(Scalar(x, F64) for x in op.operands))
-            op.result.replace_all_uses_with(result.value)
-            op.erase()
+                result = _formula(op, *(Scalar(x, dtype) for x in op.operands))
+            if result is not None:
+                replace_op(op, result.to(dtype).value)
         elif op.name.startswith("linalg.") and op.results and _has_empty_loop(op):
             initial = list(op.operands)[-len(op.results) :]
             for output, value in zip(op.results, initial, strict=True):
                 output.replace_all_uses_with(value)
             op.erase()
+
+
+def _formula(op: ir.Operation, x: Scalar, *others: Scalar) -> Scalar | None:
+    if op.name == "math.powf":
+        return _power(op, x, *others)
+    if op.name in _FORMULAS:
+        return _FORMULAS[op.name](x.widened())
+    if op.name in _F64_FUNCTIONS and x.dtype == F64:
+        return _F64_FUNCTIONS[op.name](x, *others)
+    return None
+
+
+def _power(op: ir.Operation, x: Scalar, y: Scalar) -> Scalar:
+    source, arguments = y.value, list(op.block.arguments)[: -len(op.parent.results) or None]
+    if source in arguments and op.parent.name == "linalg.generic":
+        source = op.parent.operands[arguments.index(source)]
+    fixed = splat_of(source)
+    if fixed is not None and fixed.value.is_integer() and abs(fixed.value) <= _MOST_FACTORS:
+        return formulas.whole_power(x.widened(), int(fixed.value))
+    return formulas.power(x, y)
 
 
 def _has_empty_loop(op: ir.Operation) -> bool:

@@ -124,3 +124,57 @@ def test_unsigned_tensors_tuples_and_resources(tmp_path):
         path.write_text(text.replace('<"a mask">', f"<{name}>"))
         with pytest.raises(kpad.Error, match=f"pixels.mlir:4: .*no values for .*{name}"):
             kpad.compile(path)
+
+
+def test_stablehlo_that_iree_gets_wrong(tmp_path):
+    (path := tmp_path / "edges.mlir").write_text("""
+    !x = tensor<4xf32>
+    func.func @main(%x: !x, %i: tensor<4x1xi32>, %u: tensor<4x1xui8>)
+        -> (!x, !x, !x, !x, !x, tensor<1x1xi32>) {
+      %read = "stablehlo.gather"(%x, %i) {slice_sizes = array<i64: 1>,
+          dimension_numbers = #stablehlo.gather<
+              collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>}
+          : (!x, tensor<4x1xi32>) -> !x
+      %written = "stablehlo.scatter"(%x, %i, %x) ({
+      ^bb0(%old: tensor<f32>, %new: tensor<f32>):
+        %sum = stablehlo.add %old, %new : tensor<f32>
+        stablehlo.return %sum : tensor<f32>
+      }) {scatter_dimension_numbers = #stablehlo.scatter<inserted_window_dims = [0],
+          scatter_dims_to_operand_dims = [0], index_vector_dim = 1>}
+          : (!x, tensor<4x1xi32>, !x) -> !x
+      %three = stablehlo.constant dense<3.0> : !x
+      %cube = stablehlo.power %x, %three : !x
+      %power = stablehlo.power %x, %read : !x
+      %sine = stablehlo.sine %x : !x
+      %dot = stablehlo.dot_general %u, %u, contracting_dims = [0] x [0]
+          : (tensor<4x1xui8>, tensor<4x1xui8>) -> tensor<1x1xi32>
+      return %read, %written, %cube, %power, %sine, %dot : !x, !x, !x, !x, !x, tensor<1x1xi32>
+    }""")
+    x, i, u = (
+        np.float32([2, -3, -1e6, 1]),
+        [[-(10**9)], [1], [4], [10**9]],
+        [[200], [1], [0], [255]],
+    )
+    actual = kpad.compile(path).run(None, {"arg0": x, "arg1": i, "arg2": u})
+    read = x[[0, 1, 3, 3]]
+    expected = [read, x * [1, 2, 1, 1], x**3, x**read, np.sin(x), np.transpose(u) @ u]
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6)
+
+
+def test_tosa_refuses_an_index_out_of_range(tmp_path):
+    (path := tmp_path / "table.mlir").write_text("""
+    !x = tensor<1x3x2xf32>
+    !rows = tensor<1x2x2xf32>
+    !i = tensor<1x2xi32>
+    func.func @main(%x: !x, %from: !i, %to: !i) -> !x {
+      %rows = tosa.gather %x, %from : (!x, !i) -> !rows
+      %y = tosa.scatter %x, %to, %rows : (!x, !i, !rows) -> !x
+      return %y : !x
+    }""")
+    model, x = kpad.compile(path), np.arange(6, dtype="f").reshape(1, 3, 2)
+    feeds = {"arg0": x, "arg1": [[2, 0]], "arg2": [[0, 1]]}
+    assert_close(model.run(None, feeds), [x[:, [2, 0, 2]]], 0)
+    for line, name, index in [(6, "arg1", 3), (6, "arg1", -(10**9)), (7, "arg2", 10**9)]:
+        with pytest.raises(kpad.Error, match=f"table.mlir:{line}:.*an index is out of range"):
+            model.run(None, feeds | {name: [[0, index]]})
