@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 
 @dataclass(frozen=True, order=True)
@@ -194,6 +194,10 @@ def floordiv(a: Dim, b: Dim) -> Dim:
     return whole + _apply("floordiv", rest, b)
 
 
+@overload
+def ceildiv(a: int, b: int) -> int: ...
+@overload
+def ceildiv(a: Dim, b: Dim) -> Dim: ...
 def ceildiv(a: Dim, b: Dim) -> Dim:
     return floordiv(a + b - 1, b)
 

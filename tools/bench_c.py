@@ -65,7 +65,7 @@ def main() -> None:
             built = path.with_suffix(".so") if arguments.built else Path(folder, "model.so")
             if not arguments.built:
                 write_files(artifact, "so", built)
-            library = ctypes.CDLL(built.absolute())
+            library = ctypes.CDLL(str(built.absolute()))
             rows += [compare(artifact, library, threads) for threads in arguments.threads]
     print(markdown_table(["model", "threads", "same bits", "Python ms", "C ms", "speed-up"], rows))
     print(f"\nOn {cpu_name()}.")

@@ -13,10 +13,11 @@ import pickle
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tuning_grids import GRIDS, grid_of, matmul_kernel
 
@@ -30,8 +31,15 @@ from kpad.tuning.space import Space, schedule_of
 from kpad.tuning.tuner import task_for
 from kpad.tuning.worker import introduce
 
-POOR = {"tile_rows": 1, "tile_vectors": 1, "block_rows": 24, "block_panels": 1, "block_depth": 64}
-POOR |= {"unroll": 1, "prefetch_blocks": 0}
+POOR: dict[str, Any] = {
+    "tile_rows": 1,
+    "tile_vectors": 1,
+    "block_rows": 24,
+    "block_panels": 1,
+    "block_depth": 64,
+    "unroll": 1,
+    "prefetch_blocks": 0,
+}
 BATCH = 36
 SEMIFINALISTS, FINALISTS = 72, 5
 FINALS, FINAL_ROUNDS = 5, 30  # each final loads the codes afresh, at other addresses
@@ -50,7 +58,7 @@ class Chance:
         return [schedule for text, schedule in drawn.items() if text not in tried][:count]
 
 
-GUIDES = {"tuner": CostModel, "random": Chance}
+GUIDES: dict[str, Callable[[int], Guide]] = {"tuner": CostModel, "random": Chance}
 
 
 @dataclass
@@ -75,7 +83,7 @@ class Experiment:
                     pickle.dump((schedules, codes), file)
 
     def sweep(self) -> None:
-        codes = {}
+        codes: dict[str, Any] = {}
         for path in self.folder.glob("codes*.pickle"):
             schedules, built = pickle.loads(path.read_bytes())
             codes.update(zip(map(text_of, schedules), built, strict=True))
@@ -105,7 +113,7 @@ class Experiment:
                 log.path.unlink(missing_ok=True)  # a search that was cut short starts again
                 log, task = Log(log.path, [], []), task_for(poor, 1)
                 executor, machine = self.laboratory.executor, self.laboratory.machine
-                guide: Guide = kind(seed)
+                guide = kind(seed)
                 search = Search([task], Laboratory(executor, machine), log, guide, lambda _: None)
                 start = time.monotonic()
                 search.explore(start + 0.92 * self.budget)

@@ -8,9 +8,14 @@ from kpad.tuning.extraction import Kernel, extract_kernels
 from kpad.tuning.log import Schedule, text_of
 from kpad.tuning.space import Space
 
-_EVERYWHERE = {"outer": ["rows", "columns"], "prefetch_blocks": [0, 1], "prefetch_steps": [0, 16]}
+Axes = dict[str, list[int | str]]
+_EVERYWHERE: Axes = {
+    "outer": ["rows", "columns"],
+    "prefetch_blocks": [0, 1],
+    "prefetch_steps": [0, 16],
+}
 # By MxKxN: MiniLM's widest, a tall one that no tile divides, and a deep one of resnet50's.
-GRIDS = {
+GRIDS: dict[str, Axes] = {
     "128x384x1536": {
         "block_rows": [48, 144],
         "block_panels": [1, 2, 4, 6, 8],

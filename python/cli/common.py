@@ -17,7 +17,7 @@ from kpad.targets import find_target
 
 T = TypeVar("T")
 
-_COMPILER_OPTIONS = {
+_COMPILER_OPTIONS: dict[str, object] = {
     "padding": "auto",
     "precision": "f32",
     "calibrate": [],

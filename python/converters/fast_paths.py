@@ -48,8 +48,8 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     activation = functional.gelu if use_gelu else functional.relu
 
     def attend(x: Any) -> Any:
-        arguments = x, x, x, width, heads, *projections, mask, False, False, mask_type
-        return _attention(*arguments)[0]
+        options = {"mask": mask, "need_weights": False, "mask_type": mask_type}
+        return _attention(x, x, x, width, heads, *projections, **options)[0]
 
     def feed_forward(x: Any) -> Any:
         return functional.linear(activation(functional.linear(x, *inner)), *outer)

@@ -142,11 +142,11 @@ class _Tile:
         ptx.barrier(b)
         corner = (self.layer * tiling.rows + self.warp_row + group.quad) * stride
         corner += self.warp_column + 2 * group.in_quad
-        for row in range(0, self.height, 16):
-            for column in range(0, self.width, 8):
+        for down in range(0, self.height, 16):
+            for across in range(0, self.width, 8):
                 for half in (0, 8):
                     pair = vector.from_elements(pair_type, [next(values), next(values)])
-                    shared.store_vector(pair, corner + (row + half) * stride + column, 2)
+                    shared.store_vector(pair, corner + (down + half) * stride + across, 2)
         ptx.barrier(b)
 
         lanes = b.lanes(4 if problem.columns % 4 == 0 else 1)

@@ -90,6 +90,7 @@ def _crew_per_row(
     b, shape = evaluator.b, list(evaluator.shapes.of(walked))
     lengths = (product(reduction.sizes) for reduction in probed)
     rows, inner = product(shape[:split]), shape[split:]
+    item: Dim
     if any(isinstance(length, int) and length >= _LONG_ROW for length in lengths):
         workgroup.launch(_LONG_ROW_THREADS, rows)
         crew, item = Crew(workgroup, _LONG_ROW_THREADS, workgroup.thread), workgroup.number

@@ -59,7 +59,9 @@ def _guard_scatter(op: ir.Operation, is_lenient: bool) -> None:
         op.operands[1] = _visit(indices, places, redirect)
         grown = [size + (axis in axes) for axis, size in enumerate(shape)]
         room = _empty(grown, target.type.element_type, shapes)
-        corner = [], shapes.emit_dynamic(target), [], [0] * len(shape), target.type.shape
+        no_values: list[ir.Value] = []
+        dynamic, origin = shapes.emit_dynamic(target), [0] * len(shape)
+        corner = no_values, dynamic, no_values, origin, target.type.shape
         steps = [1] * len(shape)
         op.operands[len(op.operands) - 1] = tensor.insert_slice(target, room, *corner, steps)
     op.result.set_type(room.type)

@@ -81,7 +81,8 @@ def _blocked(contraction: Structured, blocks: dict[int, int], shapes: Shapes) ->
     def split(own: list[int]) -> list[Dim]:
         return [size for loop in own for size in parts[loop]]
 
-    inputs, k = [], contraction.reductions[-1]
+    inputs: list[tuple[ir.Value, list[int]]] = []
+    k = contraction.reductions[-1]
     for value, own in zip(contraction.inputs, read, strict=True):
         indices = [new for loop in own for new in loops[loop]]
         if k in blocks and inputs:

@@ -81,8 +81,8 @@ class _Fusion:
         if not self._has_usual_loops() or not all(map(self._is_plain, operands)):
             return None
         query, key, value, *masks = map(self._squeezed, operands)
-        scale = arith.constant(self.f32, self.logits.scale), []
-        inputs = [query, key, value, scale, *(self._bias(mask, m) for m in masks if mask)]
+        scale = arith.constant(self.f32, self.logits.scale)
+        inputs = [query, key, value, (scale, []), *(self._bias(mask, m) for m in masks if mask)]
         shape = shapes.of(match.output.op.result)
         groups, wide = _without_unit_dims(written, shape)
         start = building.empty(shapes, wide, self.f32)

@@ -75,7 +75,7 @@ def test_a_sequence_read_at_a_computed_position():
     model = parse("""float[3,S] x, int64 i { parts = SplitToSequence <keepdims = 0> (x)
         y = SequenceAt(parts, i) }""")
     compiled = check(model, {"i": 1}, {"i": -1})
-    with pytest.raises(kpad.Error, match="input 'i' holds 3.*from -3 to 2"):
+    with pytest.raises(kpad.Error, match=r"input 'i' holds 3.*from -3 to 2"):
         compiled.run(None, inputs_for(model) | {"i": 3})
 
 
