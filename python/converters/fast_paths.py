@@ -48,7 +48,7 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     activation = functional.gelu if use_gelu else functional.relu
 
     def attend(x: Any) -> Any:
-        options = {"mask": mask, "need_weights": False, "mask_type": mask_type}
+        options: dict[str, Any] = {"mask": mask, "need_weights": False, "mask_type": mask_type}
         return _attention(x, x, x, width, heads, *projections, **options)[0]
 
     def feed_forward(x: Any) -> Any:

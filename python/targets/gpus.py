@@ -38,6 +38,8 @@ _VULKAN_BASELINE = (
 )
 # IREE's SPIR-V back end fails on a kernel of plain loops whose tensors share a binding.
 _OWN_BINDINGS = "--iree-scheduling-optimize-bindings=false"
+# IREE pads by a negative amount where a strided convolution leaves its input's last row unread.
+_UNPADDED_CONVOLUTIONS = "--iree-codegen-llvmgpu-igemm-pad-convolution=false"
 
 
 def gpu_targets() -> list[Target]:
@@ -62,7 +64,7 @@ def _describe(name: str, api: str, architecture: str) -> Target:
         if architecture in _CUDA:
             unit, k_tile_bytes = GpuUnit("ptx", (16, 8, 16), _CUDA[architecture]), 64
     elif api == "rocm":
-        flags = (f"--iree-rocm-target={architecture}",)
+        flags = (f"--iree-rocm-target={architecture}", _UNPADDED_CONVOLUTIONS)
         if architecture in _CDNA:
             unit, k_tile_bytes = GpuUnit("", (16, 16, 16), fused_attention=True), 256
     elif api == "vulkan":

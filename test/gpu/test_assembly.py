@@ -50,6 +50,12 @@ def test_dynamic_k_uses_matrix_cores(target):
     assert any(counts[PATTERNS[target][1]] for counts in kernels_of(target, "K", "w"))
 
 
+def test_a_strided_convolution_that_skips_the_last_row_uses_matrix_cores():
+    model = parse("""float[1,128,56,56] x, float[128,128,3,3] W {
+        y = Conv <strides = [2, 2], pads = [1, 1, 1, 1]> (x, W) }""")
+    assert "v_mfma" in assembly(compile_artifact(model, target="rocm"))
+
+
 def test_ptxas_accepts_a_llama_block(tmp_path):
     artifact = compile_artifact(llama_block(128, 4, 2, 250), target="cuda", shapes=BLOCK_SHAPES)
     kernels = {dispatch.kernel.partition("_")[0] for dispatch in artifact.dispatches}
