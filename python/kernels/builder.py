@@ -40,6 +40,7 @@ Values: TypeAlias = list[ir.Value]
 Condition: TypeAlias = bool | ir.Value
 
 _FOUR_LANES = KernelTag("rows", 4)
+_LONG_SUM = 32  # terms; a longer sum is halved, to keep the recursion shallow
 
 
 @dataclass(frozen=True)
@@ -352,11 +353,12 @@ class Builder(Arithmetic):
         def lateness(term: tuple[tuple[Atom, ...], int]) -> tuple[bool, int]:
             return not term[0], self._depth_of(from_terms([term]))
 
-        *others, last = sorted(terms_of(dim), key=lateness)
-        if others:
-            parts = self.index(from_terms(others)), self.index(from_terms([last]))
+        terms = sorted(terms_of(dim), key=lateness)
+        if len(terms) > 1:
+            cut = -1 if len(terms) < _LONG_SUM else len(terms) // 2
+            parts = self.index(from_terms(terms[:cut])), self.index(from_terms(terms[cut:]))
             return self.apply("arith.addi", *parts)
-        atoms, factor = last
+        [(atoms, factor)] = terms
         factors = [*map(self._atom, atoms), *[self.index(factor)] * (factor != 1)]
         return reduce(lambda a, b: self.apply("arith.muli", a, b), factors)
 

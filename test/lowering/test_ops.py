@@ -223,3 +223,8 @@ def test_a_negative_pad_that_reaches_into_the_other():
 def test_sizes_whose_formulas_are_too_long_to_keep(monkeypatch):
     monkeypatch.setattr("kpad.frontend.inference._MAX_DIM_TEXT", 12)
     check(parse("float[N] a, float[S] b { c = Add(a, b) y = Tile(c, [2]) }"), {"N": 1}, {"N": 5})
+
+
+def test_a_size_that_is_a_sum_of_hundreds_of_terms():
+    model = parse("float[2,3,2,3,2] x, int64[10] pads { y = Pad(x, pads) }")
+    check(model, {"pads": [1, 0, 2, 0, 1, 0, 1, 1, 3, 0]})
