@@ -225,6 +225,6 @@ def test_sizes_whose_formulas_are_too_long_to_keep(monkeypatch):
     check(parse("float[N] a, float[S] b { c = Add(a, b) y = Tile(c, [2]) }"), {"N": 1}, {"N": 5})
 
 
-def test_a_size_that_is_a_sum_of_hundreds_of_terms():
-    model = parse("float[2,3,2,3,2] x, int64[10] pads { y = Pad(x, pads) }")
-    check(model, {"pads": [1, 0, 2, 0, 1, 0, 1, 1, 3, 0]})
+def test_pads_that_are_an_input_on_every_axis():
+    model = parse("float[2,3,2,3] x, int64[8] pads { y = Pad(x, pads, 9.0) }")
+    check(model, {"pads": [1, 0, 2, 0, 1, 0, 1, 3]}, {"pads": [0, -1, 2, 1, -1, 2, -1, -2]})

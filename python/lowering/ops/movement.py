@@ -128,6 +128,11 @@ def _split(b: Builder, op: Call) -> list[Tensor]:
 @lowers("Pad")
 def _pad(b: Builder, op: Call) -> Tensor:
     x, amounts, mode = op[0], geometry.pad_amounts(op), op.attr("mode", "constant")
+    has_filler = op.has(2) and op.fact(2).size != 0
+    filler = op[2] if has_filler else filled(0, x.dtype)
+    undecided = sum(not all(map(_has_known_sign, pair)) for pair in amounts)
+    if mode == "constant" and undecided > 2:
+        return _pad_by_gathering(b, x, amounts, filler)
     spans = []
     for axis, (size, (low, high)) in enumerate(zip(x.shape, amounts, strict=True)):
         start, before, after = maximum(-low, 0), maximum(low, 0), maximum(high, 0)
@@ -141,8 +146,7 @@ def _pad(b: Builder, op: Call) -> Tensor:
         amounts[axis] = (before, after)
     x = views.take(b, x, spans)
     if mode == "constant":
-        has_filler = op.has(2) and op.fact(2).size != 0
-        return views.pad(b, x, amounts, op[2] if has_filler else filled(0, x.dtype))
+        return views.pad(b, x, amounts, filler)
     if mode not in ("edge", "reflect", "wrap"):
         raise op.error(f"'{mode}' is not a padding mode")
     for size, (low, high) in zip(x.shape, amounts, strict=True):
@@ -162,6 +166,27 @@ def _pad(b: Builder, op: Call) -> Tensor:
         return b.read(x, list(map(source, at, x.shape, amounts)))
 
     return b.generate(op.result_shape, x.dtype, element, x.layout)
+
+
+def _has_known_sign(amount: Dim) -> bool:
+    return is_nonnegative(amount) or is_nonnegative(-amount)
+
+
+def _pad_by_gathering(
+    b: Builder, x: Tensor, amounts: Sequence[tuple[Dim, Dim]], filler: Tensor
+) -> Tensor:
+    """As a slice and a pad, its size would be a formula that grows exponentially with the rank."""
+    bordered = views.pad(b, x, [(0, int(pair != (0, 0))) for pair in amounts], filler)
+
+    def source(index: Scalar, size: Dim, amount: tuple[Dim, Dim]) -> Scalar:
+        index, border = index - b.sizes.scalar(amount[0]), b.sizes.scalar(size)
+        return (index < 0).select(border, index.min(border))
+
+    def element(at: Sequence[Scalar]) -> Scalar:
+        return b.read(bordered, list(map(source, at, x.shape, amounts)))
+
+    shape = [size + low + high for size, (low, high) in zip(x.shape, amounts, strict=True)]
+    return b.generate(shape, x.dtype, element, x.layout)
 
 
 @lowers("DepthToSpace")
