@@ -52,8 +52,8 @@ def convolve(
     filler: Tensor | None = None,
 ) -> Tensor:
     groups, (count, depth, *taps) = op.attr("group", 1), filters.shape
-    if not isinstance(count, int) or not isinstance(depth, int):
-        raise Unsupported("its filter must have a static shape")
+    if not isinstance(count, int):
+        raise Unsupported("its number of filters must be static")
     if groups < 1 or count % groups:
         raise op.error(f"{count} filters do not divide into {groups} groups")
     cause = f"its input must have {depth * groups} channels"
