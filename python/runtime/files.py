@@ -37,7 +37,7 @@ def check_writable(path: Path) -> None:
 def _replace(path: Path) -> Iterator[BinaryIO]:
     partial = path.with_name(f".kpad-{os.urandom(8).hex()}.partial")
     try:
-        unnamed = _unnamed_file(path.parent)
+        unnamed = _unnamed_file(path)
         with unnamed or partial.open("xb") as file:
             yield file
             file.flush()
@@ -51,11 +51,15 @@ def _replace(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def _unnamed_file(folder: Path) -> BinaryIO | None:
-    """One that vanishes with a killed process, where the system has such files."""
+def _unnamed_file(path: Path) -> BinaryIO | None:
+    """One that vanishes with a killed process, where the system has such files.
+
+    Its `name` is `path`, since writers such as ONNX's take that attribute for one.
+    """
     if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
         with suppress(OSError):
-            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            return open(path, "wb", opener=lambda *_: descriptor)
     return None
 
 
