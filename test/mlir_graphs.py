@@ -225,7 +225,7 @@ def compile_for_kpad_kernels(text, padding="always"):
 
 def compile_for_iree_kernels(text, padding="always"):
     """What a GPU is given, compiled for this CPU so that it can be run."""
-    module = pipelines.parse(text).run(poisoned(f"cuda{{target=cuda:sm_75 padding={padding}}}"))
+    module = pipelines.parse(text).run(poisoned(f"cuda{{padding={padding}}}"))
     return module.compile(pipelines.Pipeline(), threads=1)
 
 

@@ -18,12 +18,11 @@ def transformer_block(width):
     return g
 
 
-@pytest.mark.parametrize(("target", "width"), [("cuda:sm_75", 250), ("rocm", 256)])
+@pytest.mark.parametrize(("target", "width"), [("cuda", 250), ("rocm", 256)])
 def test_compiles_with_padding(target, width):
     module = parse(transformer_block(width).text())
-    pipeline = f"{target.partition(':')[0]}{{target={target}}}"
-    assert "x288xf32" in str(module.run(pipeline))
-    assert module.compile(pipeline).outputs[0].shape == (2, None, 64)
+    assert "x288xf32" in str(module.run(target))
+    assert module.compile(target).outputs[0].shape == (2, None, 64)
 
 
 @needs_device("vulkan")

@@ -5,7 +5,10 @@
 // RUN: %{iree-compile-cpu} %t.cpu --compile-to=executable-configurations | filecheck %s --check-prefix=CPU
 // RUN: kpad-opt %s --kpad-cuda-pipeline -o %t.cuda
 // RUN: %{iree-compile-cuda} %t.cuda --compile-to=stream | %{commands} | filecheck %s --check-prefix=STREAM
-// RUN: filecheck %s --check-prefix=CUDA < %t.cuda
+// RUN: %{iree-compile-cuda} %t.cuda --compile-to=executable-configurations | filecheck %s --check-prefix=GPU
+// RUN: kpad-opt %s --kpad-cuda-pipeline=target=cuda -o %t.ampere
+// RUN: %{iree-compile-cuda} %t.ampere --compile-to=stream | %{commands} | filecheck %s --check-prefix=STREAM
+// RUN: filecheck %s --check-prefix=CUDA < %t.ampere
 // RUN: kpad-opt %s --kpad-rocm-pipeline -o %t.rocm
 // RUN: %{iree-compile-rocm} %t.rocm --compile-to=stream | %{commands} | filecheck %s --check-prefix=STREAM
 // RUN: %{iree-compile-rocm} %t.rocm --compile-to=executable-configurations | filecheck %s --check-prefix=GPU
