@@ -9,8 +9,7 @@ from kpad.ir.locations import error_at
 from kpad.ir.ops import element_type, erase_dead_ops, find_ops, producer, replace_op
 from kpad.lowering.formulas import QUARTER_TURNS
 from kpad.lowering.scalars import Scalar
-from kpad.passes.base import Compilation, Pass
-from kpad.targets import find_target
+from kpad.passes.base import Compilation, Pass, pass_target
 
 _PIECE_BITS, _PIECES = 7, 7
 _LARGEST = 2.0 ** (24 - _PIECE_BITS) * 1.5  # below it, a count of turns times a piece is exact
@@ -25,7 +24,7 @@ class AvoidDoubles(Pass):
     target: str = "vulkan"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        if (driver := find_target(self.target).driver) not in ("vulkan", "metal"):
+        if (driver := pass_target(self.target).driver) not in ("vulkan", "metal"):
             return
         for op in find_ops(module, "arith.truncf"):
             if QUARTER_TURNS in op.attributes and isinstance(op.result.type, ir.F32Type):

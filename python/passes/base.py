@@ -8,9 +8,20 @@ from iree.compiler import ir
 
 from kpad.ir.locations import describe
 from kpad.program import Dispatch
+from kpad.targets import Target, find_target
 from kpad.weights import Weights
 
 Padding = Literal["auto", "always", "never"]
+
+
+def pass_target(name: str) -> Target:
+    """To a pass, bare `cuda` is any architecture, and kpad's own CUDA kernels need sm_80."""
+    return find_target("cuda:sm_75" if name == "cuda" else name)
+
+
+def pass_option(target: Target) -> str:
+    """The name that `pass_target` takes for exactly this target."""
+    return "cuda:sm_80" if target.name == "cuda" else target.name
 
 
 @dataclass

@@ -10,9 +10,9 @@ from kpad.ir.ops import element_bytes, element_type, erase_dead_ops, find_ops, r
 from kpad.ir.regions import enclosing_region
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured, plain_loop
-from kpad.passes.base import Compilation, Pass
+from kpad.passes.base import Compilation, Pass, pass_target
 from kpad.symbolic import Dim, ceildiv, product
-from kpad.targets import Target, find_target
+from kpad.targets import Target
 
 _TILES_IN_A_BLOCK = 4  # of rows or of columns
 
@@ -29,7 +29,7 @@ class BlockDynamicDims(Pass):
     target: str = "rocm"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        target = find_target(self.target)
+        target = pass_target(self.target)
         if target.gpu is None or target.gpu.kernels or target.gpu.matrix_tile is None:
             return
         for op in find_ops(module):

@@ -18,9 +18,8 @@ from kpad.ir.ops import (
 from kpad.ir.regions import copy_into_region, enclosing_region
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import as_structured
-from kpad.passes.base import Compilation, Pass
+from kpad.passes.base import Compilation, Pass, pass_target
 from kpad.passes.grouping import group_ops
-from kpad.targets import find_target
 
 _HOST_OPS = ("func.func", "util.func", "scf.for", "scf.if", "scf.while")
 
@@ -34,7 +33,7 @@ class FormDispatchRegions(Pass):
     target: str = "cpu"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        target = find_target(self.target)
+        target = pass_target(self.target)
         native_kernels = bool(target.vectors or (target.gpu and target.gpu.kernels))
         PassManager.parse("builtin.module(convert-elementwise-to-linalg)").run(module)
         erase_dead_ops(module)

@@ -11,11 +11,11 @@ from kpad.ir.ops import element_bytes
 from kpad.ir.regions import enclosing_region
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import loop_symbol
-from kpad.passes.base import Compilation, Padding, Pass
+from kpad.passes.base import Compilation, Padding, Pass, pass_target
 from kpad.passes.encoded_values import Extent, find_extents
 from kpad.passes.notes import notes_of, set_note
 from kpad.passes.padding_cost import MAX_EXTRA_MEMORY, choose_padding
-from kpad.targets import Target, find_target
+from kpad.targets import Target
 from kpad.weights import Weights
 
 
@@ -30,7 +30,7 @@ class ResolveEncodings(Pass):
     max_extra_memory: float = MAX_EXTRA_MEMORY
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        find_target(self.target)  # a wrong name is an error even if nothing is encoded
+        pass_target(self.target)  # a wrong name is an error even if nothing is encoded
         extents = [extent for extent in find_extents(module) if not extent.encoding.is_resolved]
         # All are chosen first: whether one operand gets zeros depends on the other being encoded.
         encodings = [self._resolve(extent, compilation.weights) for extent in extents]
@@ -41,7 +41,7 @@ class ResolveEncodings(Pass):
                 extent.reencode(encoding)
 
     def _resolve(self, extent: Extent, weights: Weights) -> Encoding:
-        target = find_target(self.target)
+        target = pass_target(self.target)
         choice = choose_padding(extent, target, self.padding, self.max_extra_memory)
         layout = Layout(extent.encoding.reduction_dims, choice.zeros, choice.gap)
         reason = choice.reason

@@ -11,10 +11,10 @@ from kpad.ir.ops import REGION, SET_ENCODING, element_type, find_ops, producer
 from kpad.ir.regions import region_ops
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured
-from kpad.passes.base import Compilation, Pass
+from kpad.passes.base import Compilation, Pass, pass_target
 from kpad.passes.fusability import is_native
 from kpad.passes.schedules import attention_schedule, matmul_schedule
-from kpad.targets import VectorUnit, find_target
+from kpad.targets import VectorUnit
 from kpad.weights import Weights
 
 
@@ -27,7 +27,7 @@ class SelectKernels(Pass):
     target: str = "cpu"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        target = find_target(self.target)
+        target = pass_target(self.target)
         for region in find_ops(module, REGION):
             shapes = Shapes()
             name = kernel_for(region, shapes) if _is_all_native(region) else None

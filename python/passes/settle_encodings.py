@@ -11,7 +11,7 @@ from kpad.ir.ops import RESHAPES, UNSET_ENCODING, erase_dead_ops, find_ops, prod
 from kpad.ir.regions import copy_into_region, enclosing_region
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import as_structured
-from kpad.passes.base import Compilation, Padding, Pass
+from kpad.passes.base import Compilation, Padding, Pass, pass_target
 from kpad.passes.encoded_values import (
     SLICE,
     Extent,
@@ -23,7 +23,6 @@ from kpad.passes.encoded_values import (
 )
 from kpad.passes.notes import BLOCKED, blocker_of, erase_notes
 from kpad.passes.padding_cost import copies_pay
-from kpad.targets import find_target
 from kpad.weights import Array, Weights
 
 
@@ -59,7 +58,7 @@ class SettleEncodings(Pass):
         extent.note(BLOCKED + (_why_unfused(loose[0]) if loose else _needs_plain(exits[0])))
         copies = len(loose) + len(exits)
         can_copy = all(enclosing_region(set_op.op) is None for set_op in loose)
-        if not can_copy or not copies_pay(extent, copies, find_target(self.target), self.padding):
+        if not can_copy or not copies_pay(extent, copies, pass_target(self.target), self.padding):
             return extent.drop()
         for set_op in loose:
             erase_notes(set_op.op)

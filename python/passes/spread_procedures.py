@@ -6,8 +6,7 @@ from iree.compiler.dialects import arith, flow, gpu, memref, scf, stream
 from kpad.ir.arithmetic import index_constant
 from kpad.ir.locations import error_at
 from kpad.ir.ops import body_of, find_ops, ops_of, producer, replace_op, terminator_of, users
-from kpad.passes.base import Compilation, Pass
-from kpad.targets import find_target
+from kpad.passes.base import Compilation, Pass, pass_target
 
 _THREADS = 64
 _SUBSPAN, _ALLOCA = "stream.binding.subspan", "memref.alloca"
@@ -25,7 +24,7 @@ class SpreadProcedures(Pass):
     target: str = "cuda"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        target = find_target(self.target)
+        target = pass_target(self.target)
         if target.driver == "local":
             return
         spread = set()

@@ -15,11 +15,10 @@ from kpad.ir.ops import erase_dead_ops, find_ops, replace_op
 from kpad.ir.regions import enclosing_region
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Position
-from kpad.passes.base import Compilation, Pass
+from kpad.passes.base import Compilation, Pass, pass_target
 from kpad.passes.epilogues import find_epilogue
 from kpad.passes.fusability import is_f32, is_native
 from kpad.symbolic import Dim, symbol
-from kpad.targets import find_target
 
 # IREE multiplies a bias by log2(e), which would take a lower one to -inf. This one still
 # swallows any score, as f32's lowest does.
@@ -37,7 +36,7 @@ class UseAttentionOp(Pass):
     target: str = "rocm"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        gpu = find_target(self.target).gpu
+        gpu = pass_target(self.target).gpu
         ops = find_ops(module) if gpu and gpu.fused_attention else []
         order, shapes = {op: place for place, op in enumerate(ops)}, Shapes()
         matches = [match for op in ops if (match := _attention_from(op, order, shapes))]

@@ -16,10 +16,9 @@ from kpad.ir.regions import enclosing_region
 from kpad.ir.shapes import DYNAMIC, Shapes
 from kpad.ir.structured import Structured, loop_symbol
 from kpad.ir.tiling import set_tile
-from kpad.passes.base import Compilation, Pass
+from kpad.passes.base import Compilation, Pass, pass_target
 from kpad.passes.fusability import is_f32
 from kpad.symbolic import Dim, ceildiv, symbols_of
-from kpad.targets import find_target
 from kpad.weights import Array, Weights
 
 # Where the polynomials are evaluated, by a tile's side. These lose the fewest bits.
@@ -39,7 +38,7 @@ class Winograd(Pass):
     target: str = "cpu"
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
-        if find_target(self.target).vectors is None:
+        if pass_target(self.target).vectors is None:
             return
         for op in find_ops(module, "linalg.generic"):
             conv = as_contraction(op)

@@ -17,7 +17,7 @@ from kpad.ir.context import new_context
 from kpad.ir.locations import from_mlir_error
 from kpad.ir.ops import find_ops
 from kpad.lowering import Lowered, lower, read_mlir
-from kpad.passes.base import Compilation, Padding
+from kpad.passes.base import Compilation, Padding, pass_option
 from kpad.passes.notes import record_fusions
 from kpad.passes.stored_tables import table_keys
 from kpad.pipelines.bytecode import compile_to_bytecode
@@ -83,7 +83,7 @@ def compile_lowered(
     progress("encoding operands")
     with module.context, module.location:
         verify_and_normalize(module)
-        for step in encoding_passes(target.name, padding, precision, tuning):
+        for step in encoding_passes(pass_option(target), padding, precision, tuning):
             step.run(module, compilation)
         return generate_program(module, compilation, lowered.signature, target, progress)
 

@@ -12,8 +12,6 @@ from kpad.program import Precision
 from kpad.targets import find_target
 
 PIPELINES = {f"kpad-{kind}-pipeline": kind for kind in ("cpu", "cuda", "rocm", "vulkan", "metal")}
-# With no target named, the output must suit any architecture, so IREE generates its kernels.
-PIPELINES["kpad-cuda-pipeline"] = "cuda:sm_75"
 
 PassClass = TypeVar("PassClass", bound=type[Pass])
 
