@@ -9,7 +9,7 @@ import re
 
 import numpy as np
 import onnx
-from support import assert_close, run_onnxruntime
+from support import assert_close, run_exact
 
 import kpad
 
@@ -62,7 +62,7 @@ def inputs_for(model, seed=0, **sizes):
     return feeds
 
 
-def check(model, *runs, target="cpu", padding="auto", tolerance=1e-5, reference=run_onnxruntime):
+def check(model, *runs, target="cpu", padding="auto", tolerance=1e-5, reference=run_exact):
     """Compiles once, and compares each output for each run.
 
     A run gives dynamic sizes and inputs by name; the other inputs are seeded.

@@ -4,11 +4,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import kpad
 from kpad.pipelines.compiler import read_and_lower
 from kpad.runtime.compatibility import obstacle_to
 from kpad.targets import find_target
+
+INTEGER_PRODUCTS = {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"}
 
 
 def needs_device(target):
@@ -23,6 +26,13 @@ def run_onnxruntime(model, feeds):
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+def run_exact(model, feeds):
+    """ONNX Runtime's products of uint8 and int8 saturate on a CPU without VNNI."""
+    if {node.op_type for node in model.graph.node} & INTEGER_PRODUCTS:
+        return ReferenceEvaluator(model).run(None, feeds)
+    return run_onnxruntime(model, feeds)
 
 
 def seeded_feeds(model, sizes=None, seed=0):

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import onnx_ir
 from onnx_text import inputs_for, parse
-from support import run_onnxruntime as run
+from support import run_exact as run
 
 from kpad.frontend import read_model
 from kpad.fusions import optimize

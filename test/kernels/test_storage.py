@@ -30,9 +30,9 @@ def test_exact_weights_are_stored_narrow_and_once(dtype):
     sizes = [
         weight.size for weight in compiled._artifact.weight_bytes.values() if weight.size > 1000
     ]
-    assert sorted(sizes) == [
-        n * np.dtype(dtype).itemsize for n in (100 * 192, 192 * 128, 320 * 100)
-    ]
+    w, v, e = sorted(size / np.dtype(dtype).itemsize for size in sizes)
+    assert (w, e) == (100 * 192, 320 * 100)
+    assert 192 * 100 <= v <= 192 * 128  # whole panels, whose width depends on the CPU
 
 
 def test_one_inexact_weight_keeps_f32():
