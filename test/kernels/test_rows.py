@@ -49,3 +49,13 @@ def test_nan_passes_through_relu_and_softmax():
     relu, softmax = kpad.compile(model).run(None, feeds)
     np.testing.assert_array_equal(relu, np.maximum(feeds["x"], 0))
     assert np.isnan(softmax).all(axis=1).tolist() == [True, False]
+
+
+def test_long_sums_keep_their_precision():
+    model = parse("""float[N,16] tall, float[M,32,32,8] images, float[M,4,600] wide {
+        a = ReduceSum(tall, [0]) b = ReduceSum(images, [0, 1, 2]) c = ReduceSum(wide, [0, 2]) }""")
+    compiled, axes = kpad.compile(model), (0, (0, 1, 2), (0, 2))
+    for rows, images in ((0, 0), (129, 1), (100_000, 300)):
+        feeds = {name: x * x for name, x in inputs_for(model, N=rows, M=images).items()}
+        for total, x, axis in zip(compiled.run(None, feeds), feeds.values(), axes, strict=True):
+            np.testing.assert_allclose(total, x.sum(axis, "d", keepdims=True), rtol=1.5e-6)
