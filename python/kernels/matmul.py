@@ -7,13 +7,16 @@
             sum over k in registers, prefetching the next block
           after the last block of k, apply the epilogue and write the result
 
-The left operand is read in place. The right one is read from panels: those that a constant was
-packed into at compile time, or else a copy of the current block.
+The left operand is read in place, unless it is transposed or has no constant stride along k. The
+right one is read from panels: those that a constant was packed into at compile time, or else a copy
+of the current block.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+
+from iree.compiler import ir
 
 from kpad.encodings import Layout
 from kpad.ir.kernel_tag import KernelTag
@@ -24,13 +27,18 @@ from kpad.kernels.depth import DepthBlock, DepthBlocks
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.groups import add_groups
 from kpad.kernels.memory import CACHE_LINE, Buffer
-from kpad.kernels.packing import Panels
+from kpad.kernels.packing import Panels, Rows
 from kpad.kernels.problem import Problem
 from kpad.kernels.products import add_floats, add_integers, add_pairs
 from kpad.kernels.runs import Run, Tile
 from kpad.kernels.sharing import in_bands, my_shares, unflatten
 from kpad.kernels.tiles import free_registers
 from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute, symbols_of
+
+_DEEPEST_COPY = 1024  # of the left operand, for the stack's sake
+# A transposed left operand takes a cache line for each step of k, and few of those stay cached.
+_DEEPEST_COLUMN = 64
+_NARROWEST_BLOCK = 128  # in columns, that repays a copy of such an operand
 
 
 def generate_matmul(evaluator: Evaluator, tag: KernelTag) -> None:
@@ -60,6 +68,19 @@ class _Matmul:
         # Narrow weights are widened by a block's first tile, which leaves a copy for the others.
         self.widens = bool(self.layout.storage) and problem.unit == 1 and self.tiles != 1
         self.copy = Panels.on_stack(b, tag.panel, self.depth.longest + b.span, tag.block_panels)
+        self.rows_copy = self._room_for_rows()
+
+    def _room_for_rows(self) -> Rows | None:
+        """None where the left operand is best read in place."""
+        tag, depth = self.tag, self.depth.longest
+        if self.problem.unit != 1 or depth > _DEEPEST_COPY:
+            return None
+        row_stride, k_stride = self.problem.left_strides(self.depth)
+        is_transposed = row_stride == 1 and k_stride != 1 and self.problem.rows != 1
+        pays = is_transposed and depth > _DEEPEST_COLUMN and self.width >= _NARROWEST_BLOCK
+        if k_stride is not None and not pays:
+            return None
+        return Rows.on_stack(self.b, tag.tile_rows, depth, is_transposed)
 
     def generate(self) -> None:
         b, tag, tiles = self.b, self.tag, self.tiles
@@ -104,6 +125,8 @@ class _Matmul:
         is_last = b.less(self.depth.count, tile.block.number + 2)
         with b.when(is_last):
             self._prefetch_epilogue(tile, height)
+        if self.rows_copy:
+            self._copy_rows(self.rows_copy, tile, height)
         accumulate = partial(self._each_panel, tile, slot)
         tall = [rows for rows in heights if rows >= tag.tile_rows - 1]
         if self.widens and tall:
@@ -153,7 +176,7 @@ class _Matmul:
         def add(number: Dim, sums: Values) -> Values:
             if self.problem.unit == 1:
                 keeps = self.widens and rows >= self.tag.tile_rows - 1
-                return add_floats(run(number), sums, self.copy, from_copy, keeps)
+                return add_floats(run(number), sums, self.rows_copy, self.copy, from_copy, keeps)
             return (add_pairs if self.layout.storage else add_integers)(run(number), sums)
 
         def load() -> Values:
@@ -201,6 +224,17 @@ class _Matmul:
             else:
                 vector = tile.panel * tag.tile_vectors
                 b.each_vector(columns, b.span, write, (vector, vector + self.width // b.span))
+
+    def _copy_rows(self, copy: Rows, tile: Tile, height: Dim) -> None:
+        b, block = self.b, tile.block
+        with b.loop(block.runs) as run:
+            step = self.depth.indices(b, block, run)
+
+            def element(row: Dim, k: Dim, lanes: Lanes) -> ir.Value:
+                left = self.problem.left(tile.batch, tile.first_row + row, step(k))
+                return b.to_f32(self.evaluator.element(*left, lanes))
+
+            copy.fill(b, element, height, block.length, run * block.length)
 
     def _copy_block(self, batch: Sequence[Dim], first_panel: Dim, block: DepthBlock) -> None:
         b, tag, problem = self.b, self.tag, self.problem

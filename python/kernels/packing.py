@@ -1,4 +1,4 @@
-"""Copies a block of a run-time operand into panels on the stack, transposing where needed."""
+"""Copies of blocks of run-time operands on the stack, transposed where needed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +10,49 @@ from kpad.kernels.builder import Builder, Lanes, Values
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.memory import Buffer
 from kpad.symbolic import Dim, ceildiv, minimum
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tile's part of the left operand, as [row, k] or, if it is transposed, [k, row]."""
+
+    buffer: Buffer
+    stride: int
+    is_transposed: bool
+
+    @classmethod
+    def on_stack(cls, b: Builder, rows: int, depth: int, is_transposed: bool) -> "Rows":
+        lines, length = (depth, rows) if is_transposed else (rows, depth + b.span)
+        stride = -(-length // b.span) * b.span  # a last vector is stored whole
+        return cls(Buffer.on_stack(b, lines * stride), stride, is_transposed)
+
+    def load(self, row: int, k: Dim) -> ir.Value:
+        return self.buffer.load(self._address(row, k))
+
+    def fill(
+        self,
+        b: Builder,
+        element: Callable[[Dim, Dim, Lanes], ir.Value],
+        rows: Dim,
+        depth: Dim,
+        first_k: Dim,
+    ) -> None:
+        """Step `first_k + k` of each row gets `element(row, k, lanes)`."""
+        lines, length = (depth, rows) if self.is_transposed else (rows, depth)
+        with b.loop(lines) as line:
+
+            def place(along: Dim) -> tuple[Dim, Dim]:
+                return (along, line) if self.is_transposed else (line, along)
+
+            def copy(start: Dim, lanes: Lanes) -> None:
+                elements = element(*place(start + lanes.index), lanes)
+                row, k = place(start + lanes.first)
+                self.buffer.store_vector(elements, self._address(row, first_k + k))
+
+            b.each_vector(length, b.span, copy)
+
+    def _address(self, row: Dim, k: Dim) -> Dim:
+        return k * self.stride + row if self.is_transposed else row * self.stride + k
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from kpad.ir.contraction import contractions_in, roles_of
 from kpad.ir.shapes import static_shape
 from kpad.ir.structured import Position
 from kpad.kernels.bindings import Binding
+from kpad.kernels.depth import DepthBlocks
 from kpad.kernels.evaluator import Evaluator
 from kpad.symbolic import Dim, ceildiv, delinearize, product, stride_along
 
@@ -63,6 +64,16 @@ class Problem:
             if not self.is_ragged and None not in strides and self._is_next_step(strides[-1:]):
                 return count
         return 1
+
+    def left_strides(self, depth: DepthBlocks) -> tuple[Dim | None, Dim | None]:
+        """From row to row, and from step to step of a run. None for one that is not constant."""
+        probe = self._evaluator.b.probe
+        row, k = probe(), probe()
+        step = [*map(probe, depth.outer), *delinearize(k, depth.inner)]
+        place = self._evaluator.locate(*self.left(list(map(probe, self.batch)), row, step))
+        if place is None:
+            return None, None
+        return stride_along(place[1], str(row)), stride_along(place[1], str(k))
 
     @property
     def panel_stride(self) -> int:

@@ -7,19 +7,23 @@ from iree.compiler import ir
 
 from kpad.kernels.builder import SCALAR, Values
 from kpad.kernels.dots import SIGN_BITS, Bytes, Dots, intrinsic
-from kpad.kernels.packing import Panels
+from kpad.kernels.packing import Panels, Rows
 from kpad.kernels.runs import Run
 from kpad.kernels.tiles import multiply_add, sum_steps
 from kpad.kernels.values import type_of
 from kpad.symbolic import Dim, minimum
 
 
-def add_floats(run: Run, sums: Values, copy: Panels, from_copy: bool, keeps: bool) -> Values:
+def add_floats(
+    run: Run, sums: Values, rows_copy: Rows | None, copy: Panels, from_copy: bool, keeps: bool
+) -> Values:
     """The weights come from `copy`, or from their own panels and then, if it `keeps`, go there."""
     b, tag, problem = run.b, run.tag, run.problem
-    rows = run.row_addresses()
+    rows = None if rows_copy else run.row_addresses()
 
     def left(row: int, k: Dim) -> ir.Value:
+        if rows_copy:
+            return rows_copy.load(row, run.done + k)
         if rows is None or problem.activations is None:
             return b.to_f32(run.evaluator.element(*run.left(row, k), SCALAR))
         return b.to_f32(problem.activations.buffer.load(rows(row, k)))

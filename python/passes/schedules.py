@@ -11,8 +11,8 @@ from kpad.targets import VectorUnit
 
 # A block of weights is 128 KB, so that it and the next one fit any L2 beside the rows.
 _BLOCK_COLUMNS, _BLOCK_DEPTH, _BLOCK_ROWS = 64, 512, 144
-# A transposed left operand takes a cache line for each step of k, and few of those stay cached.
-_TRANSPOSED_COLUMNS, _TRANSPOSED_DEPTH = 256, 64
+# Both operands of a weight's gradient are copied, so each copy has to serve many tiles.
+_TRANSPOSED_COLUMNS, _TRANSPOSED_DEPTH, _TRANSPOSED_ROWS = 256, 128, 288
 # By the vectors across a tile. A narrow one loads more for each multiply-add.
 _COST_OF_A_VECTOR = {4: 1.0, 3: 1.01, 2: 1.08, 1: 1.6}
 
@@ -35,7 +35,7 @@ def matmul_schedule(
         vectors.lanes,
         vectors.tile_rows,
         tile_vectors,
-        block_rows=_BLOCK_ROWS,
+        block_rows=_TRANSPOSED_ROWS if is_transposed else _BLOCK_ROWS,
         block_panels=-(-columns // (tile_vectors * vectors.lanes)),
         block_depth=_TRANSPOSED_DEPTH if is_transposed else _BLOCK_DEPTH,
         instructions=vectors.instructions,
@@ -47,7 +47,7 @@ def _strides_down_long_columns(contraction: Structured, roles: Roles, shapes: Sh
     if has_window(contraction) or plain_loop(contraction.maps[roles.lhs][-1]) not in roles.rows:
         return False
     depth = shapes.of_loops(contraction)[contraction.reductions[-1]]
-    return not isinstance(depth, int) or depth > 2 * _TRANSPOSED_DEPTH
+    return not isinstance(depth, int) or depth > _TRANSPOSED_DEPTH
 
 
 def rescheduled_for(tag: KernelTag, weights: Layout) -> KernelTag:

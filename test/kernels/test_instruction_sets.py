@@ -69,3 +69,19 @@ def test_groups_are_exact_on_values_that_they_can_hold(build, target, precision,
     model = parse("float[11,90] x { m = MatMul(x, W) y = Softmax(m) z = Neg(m) }", W=weights)
     _, actual = build(model, target, precision=precision)({"x": x})
     assert_close([actual], [-(x @ weights)], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "target, batch",
+    [("x86_64+avx512", "N"), ("x86_64+avx2", "N"), ("aarch64+sve", "N"), ("riscv64+v", 3)],
+)
+def test_left_operands_that_are_copied(build, target, batch):
+    """Heads that a reshape merges along k, and a weight's gradient."""
+    model = parse(f"""float[{batch},3,7,10] heads, float[30,21] W,
+        float[{batch},67,23] dy, float[{batch},67,131] x {{
+        t = Transpose <perm = [2, 0, 1, 3]> (heads) r = Reshape(t, [-1, 30]) y = MatMul(r, W)
+        a = Flatten <axis = 2> (dy) b = Flatten <axis = 2> (x) dw = Gemm <transA = 1> (a, b) }}""")
+    run = build(model, target)
+    for size in (1, 4):
+        feeds = inputs_for(model, N=size)
+        assert_close(run(feeds), run_onnxruntime(model, feeds), 2e-5)
