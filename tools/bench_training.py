@@ -26,6 +26,7 @@ from kpad.bench.tables import markdown_table, milliseconds
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train.py"))
 RATE, MOMENTUM, CLASSES = 1e-4, 0.9, 10
 _TURN_SECONDS, _REST_SECONDS = 0.1, 0.03  # the rest lets the other side's threads stop spinning
+_BATCHES = 15
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 Step = Callable[[], None]
@@ -85,15 +86,20 @@ def export(network: Any, batch: dict[str, Any]) -> onnx.ModelProto:
 
 
 def gradient_error(network: Any, model: onnx.ModelProto, shape: tuple[int, ...]) -> float:
-    """The largest difference in any element, at two batch sizes of one compiled model."""
-    parameters, errors = dict(network.named_parameters()), []
+    """The largest difference in any element, at two batch sizes of one compiled model.
+
+    It is the median of several batches: in some, rounding decides a near tie in a max pool or ReLU.
+    """
+    parameters = dict(network.named_parameters())
     compiled = kpad.compile(kpad.grad(model, wrt=list(parameters)))
-    for size in (shape[0], 5):
+
+    def error(size: int) -> float:
         batch = batch_of((size, *shape[1:]))
         expected = torch.autograd.grad(network(**batch), list(parameters.values()))
         actual = compiled.run([f"{name}_grad" for name in parameters], arrays(batch))
-        errors += [abs(a - e.numpy()).max() for a, e in zip(actual, expected, strict=True)]
-    return float(max(errors))
+        return float(max(abs(a - e.numpy()).max() for a, e in zip(actual, expected, strict=True)))
+
+    return max(statistics.median(map(error, [size] * _BATCHES)) for size in (shape[0], 5))
 
 
 def kpad_step(network: Any, model: onnx.ModelProto, batch: dict[str, Any], threads: int) -> Step:
