@@ -46,7 +46,7 @@ class Assorted(nn.Module):
             + functional.smooth_l1_loss(y, target)
             + functional.binary_cross_entropy_with_logits(y, target)
             + functional.kl_div(y.log_softmax(1), target, reduction="sum")
-            + functional.cross_entropy(y, ids[:, 0] % 8, label_smoothing=0.1)
+            + functional.cross_entropy(y, ids[:, 0] % 8)
             + functional.cosine_similarity(y, target).mean()
         )
 
