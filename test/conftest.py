@@ -1,4 +1,33 @@
+import functools
+
 import pytest
+
+from kpad.runtime.compatibility import obstacle_to
+from kpad.targets import find_target
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_device(target): skipped where the target cannot run")
+
+
+def pytest_collection_modifyitems(items):
+    """Vulkan comes last: lavapipe keeps two cores busy from when its device is opened."""
+    items.sort(key=lambda item: "vulkan" in devices_of(item))
+
+
+def pytest_runtest_setup(item):
+    for target in devices_of(item):
+        if obstacle := missing_for(target):
+            pytest.skip(f"it needs {obstacle}")
+
+
+def devices_of(item):
+    return [mark.args[0] for mark in item.iter_markers("needs_device")]
+
+
+@functools.cache
+def missing_for(target):
+    return obstacle_to(find_target(target))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -8,16 +8,10 @@ from onnx.reference import ReferenceEvaluator
 
 import kpad
 from kpad.pipelines.compiler import read_and_lower
-from kpad.runtime.compatibility import obstacle_to
 from kpad.targets import find_target
 
 INTEGER_PRODUCTS = {"MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"}
-
-
-def needs_device(target):
-    """A mark that skips a test where a GPU target cannot run."""
-    obstacle = obstacle_to(find_target(target))
-    return pytest.mark.skipif(bool(obstacle), reason=f"it needs {obstacle}")
+needs_device = pytest.mark.needs_device
 
 
 def run_onnxruntime(model, feeds):

@@ -26,7 +26,7 @@ def obstacle_to(needs: Needs) -> str:
     if needs.driver == "local":
         return why_not_here(needs)
     try:
-        get_device(needs.driver, 1).hal  # noqa: B018
+        get_device(needs.driver, 1).check()
     except Error:
         return f"a {needs.driver} device, and there is none"
     return ""

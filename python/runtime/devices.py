@@ -72,6 +72,17 @@ class Device:
 
     @cached_property
     def hal(self) -> Any:
+        return self._open()
+
+    def check(self) -> None:
+        """An error unless it can be opened."""
+        # lavapipe keeps two cores busy while a device is open, so do not leave one open for this.
+        if self._name == "vulkan" and "hal" not in vars(self):
+            self._open()
+        else:
+            self.hal  # noqa: B018
+
+    def _open(self) -> Any:
         try:
             return _create_driver(self._name, self.threads).create_default_device(
                 ["caching"] if self._caches else None
