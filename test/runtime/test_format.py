@@ -1,39 +1,47 @@
-"""Each formatN.kpad, from tools/make_format_fixture.py, must load in every later kpad."""
+"""Each artifact in stored/, from stored_models.py, must load in every later kpad."""
 
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from onnx_text import inputs_for
+from stored_models import FOLDER, MODELS
+from support import assert_close, run_onnxruntime
 
 import kpad
 from kpad.api import load_artifact
 from kpad.runtime.artifact import FORMAT, Artifact, write_artifact
-from kpad.targets import host_cpu_features
+from kpad.runtime.compatibility import obstacle_to
+from kpad.targets import find_target
 
-FIXTURES = [Path(__file__).with_name(f"format{n}.kpad") for n in range(1, FORMAT + 1)]
-WEIGHT = (np.arange(120, dtype=np.float32) % 7 - 3).reshape(6, 20)
-BIAS = np.arange(20, dtype=np.float32) - 10
-
-
-def check(path):
-    if not {"avx2", "fma"} <= host_cpu_features():
-        with pytest.raises(kpad.Error, match="it was built for"):
-            kpad.load(path)
-        return
-    model = kpad.load(path)
-    for rows in (1, 11):
-        x = np.random.default_rng(rows).integers(-5, 5, (rows, 6)).astype(np.float32)
-        assert_array_equal(model.run(None, {"x": x})[0], np.maximum(x @ WEIGHT + BIAS, 0))
+each_fixture = pytest.mark.parametrize(
+    "fixture", sorted(FOLDER.glob("*.kpad")), ids=lambda path: path.stem
+)
 
 
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+def check(path, fixture):
+    stored = MODELS[fixture.stem.partition("-")[2]]
+    model = stored.model()
+    for target in Artifact(path).targets:
+        if obstacle_to(find_target(target)):
+            with pytest.raises(kpad.Error, match="it was built for"):
+                kpad.load(path, target=target)
+            continue
+        loaded = kpad.load(path, target=target)
+        for size in (1, 11):
+            feeds = inputs_for(model, N=size, S=size + 6)
+            assert_close(loaded.run(None, feeds), run_onnxruntime(model, feeds), stored.tolerance)
+
+
+def test_the_current_format_has_every_fixture():
+    assert all((FOLDER / f"format{FORMAT}-{name}.kpad").exists() for name in MODELS)
+
+
+@each_fixture
 def test_the_fixture_runs(fixture):
-    check(fixture)
+    check(fixture, fixture)
 
 
-@pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
+@each_fixture
 def test_the_fixture_is_compiled_again_for_another_iree(fixture, tmp_path):
     artifact = Artifact(fixture)
     programs = [
@@ -41,5 +49,5 @@ def test_the_fixture_is_compiled_again_for_another_iree(fixture, tmp_path):
         for name in artifact.targets
     ]
     write_artifact(programs, tmp_path / "old.kpad", iree_version="3.1.0")
-    check(tmp_path / "old.kpad")
+    check(tmp_path / "old.kpad", fixture)
     assert load_artifact(tmp_path / "old.kpad").targets == artifact.targets
