@@ -1,11 +1,16 @@
 """The index arithmetic of slices, reshapes, pads and windows, for inference and lowering alike."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kpad.frontend.facts import Op, Shape, Unsupported
-from kpad.frontend.limits import MAX_ELEMENTS
+import numpy as np
+import onnx_ir
+
+from kpad.frontend.facts import Op, Shape, Unsupported, fact_of
+from kpad.frontend.graphs import kind_of
+from kpad.frontend.limits import MAX_ELEMENTS, MAX_RANK
 from kpad.symbolic import (
     Dim,
     as_atom,
@@ -17,10 +22,12 @@ from kpad.symbolic import (
     maximum,
     minimum,
     product,
+    symbols_of,
     total,
 )
 
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
+_MAX_EXACT_NUMERATOR = 16  # of a scale whose f32 products are exact for a million elements
 
 
 def is_negative(dim: Dim) -> Dim:
@@ -66,6 +73,9 @@ def slice_spans(op: Op) -> list[Span]:
         distance = stop - first if step > 0 else first - stop
         if not (first == 0 and step > 0):
             distance = maximum(distance, 0)
+        if abs(step) >= (size if isinstance(size, int) else _ENDLESS):  # no second element
+            spans[axis] = Span(first, minimum(distance, 1))
+            continue
         count = ceildiv(distance, abs(step))
         spans[axis] = Span(first, count, 1 if count == 1 else step)
     return spans
@@ -207,43 +217,88 @@ def _halves(padding: Dim, mode: str) -> tuple[Dim, Dim]:
     return before, padding - before
 
 
+def stft_frames(op: Op) -> tuple[Dim, Dim]:
+    """How many frames there are, and how long each is."""
+    if len(op.shape()) not in (2, 3):
+        raise op.error(f"its signal must have 2 or 3 axes, not {len(op.shape())}")
+    samples, [step] = op.shape()[1], op.ints(1)
+    length = op.ints(3)[0] if op.has(3) else op.shape(2)[0] if op.has(2) else samples
+    if step < 1:
+        raise op.error("its frame step must be positive")
+    return floordiv(samples - length, min(step, MAX_ELEMENTS)) + 1, length
+
+
+def resized_axes(op: Op) -> list[int]:
+    return op.axes(op.attr("axes") or range(len(op.shape())))
+
+
+def resizes_by_size(op: Op) -> bool:
+    return op.has(3) and op.fact(3).size != 0
+
+
+def keeps_aspect_ratio(op: Op) -> bool:
+    return resizes_by_size(op) and op.attr("keep_aspect_ratio_policy", "stretch") != "stretch"
+
+
 def resize_axes(op: Op) -> list[tuple[Dim, float | None]]:
-    """For each axis the new size, and the scale where the node gives one."""
-    shape = op.shape()
-    axes = op.axes(op.attr("axes") or range(len(shape)))
+    """For each axis the new size, and the scale where that is a constant.
+
+    A size that has no formula is a new symbol, to which the lowering gives its value.
+    """
+    shape, axes = op.shape(), resized_axes(op)
     found: list[tuple[Dim, float | None]] = [(size, 1.0) for size in shape]
-    by_size = op.has(3) and op.fact(3).size != 0
-    given = op.dims(3) if by_size else list(op.array(2))
-    if len(given) != len(axes):
-        raise op.error(f"it has {len(given)} sizes or scales for {len(axes)} axes")
-    if by_size and op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
-        return _resize_keeping_ratio(op, found, axes)
-    for axis, amount in zip(axes, given, strict=True):
-        size = shape[axis]
-        if by_size:
-            found[axis] = (maximum(amount, 0), None)
-            continue
-        scale: float = amount  # type: ignore[assignment]
-        if not 0 < scale < MAX_ELEMENTS:
-            raise op.error(f"{scale} is not a valid scale")
-        numerator, denominator = float(scale).as_integer_ratio()
-        if isinstance(size, int):
-            found[axis] = (int(scale * size), float(scale))  # in f32, as runtimes do
-        else:
-            # An f32 product that is within rounding of a whole number is that number.
-            slack = size * numerator // 2**25 if denominator > 2**12 else 0
-            found[axis] = (floordiv(size * numerator + slack, denominator), float(scale))
+    count = op.fact(3 if resizes_by_size(op) else 2).size
+    if count not in (None, len(axes)):
+        raise op.error(f"it has {count} sizes or scales for {len(axes)} axes")
+    if keeps_aspect_ratio(op):
+        resized = _keeping_ratio(op, [shape[axis] for axis in axes])
+    elif resizes_by_size(op):
+        resized = [(maximum(size, 0), None) for size in op.dims(3)]
+    else:
+        scales = _constant_elements(op.node.inputs[2]) or [None] * len(axes)
+        resized = [_scaled(op, shape[a], scale) for a, scale in zip(axes, scales, strict=True)]
+    for axis, pair in zip(axes, resized, strict=True):
+        found[axis] = pair
     return found
 
 
-def _resize_keeping_ratio(
-    op: Op, found: list[tuple[Dim, float | None]], axes: Sequence[int]
-) -> list[tuple[Dim, float | None]]:
-    sizes = [size for axis in axes if isinstance(size := op.shape()[axis], int) and size]
-    if len(sizes) < len(axes):
-        raise Unsupported("keep_aspect_ratio_policy needs static, positive sizes")
-    pick = min if op.attr("keep_aspect_ratio_policy") == "not_larger" else max
-    scale = pick(wanted / size for wanted, size in zip(op.ints(3), sizes, strict=True))
-    for axis, size in zip(axes, sizes, strict=True):
-        found[axis] = (int(scale * size + 0.5), scale)
-    return found
+def _scaled(op: Op, size: Dim, scale: float | None) -> tuple[Dim, float | None]:
+    """The product is rounded to f32, as runtimes do, so that 10 times 1.3 is 13."""
+    if scale is None:
+        return op.fresh(), None
+    if not 0 < scale < MAX_ELEMENTS:
+        raise op.error(f"{scale} is not a valid scale")
+    numerator, denominator = scale.as_integer_ratio()
+    if denominator == 1 or numerator <= _MAX_EXACT_NUMERATOR:
+        return floordiv(size * numerator, denominator), scale
+    return int(np.float32(scale) * size) if isinstance(size, int) else op.fresh(), scale
+
+
+def _keeping_ratio(op: Op, sizes: Sequence[Dim]) -> list[tuple[Dim, float | None]]:
+    wanted = op.dims(3)
+    if symbols_of(*sizes, *wanted) or 0 in sizes:
+        return [(op.fresh(), None) for _ in sizes]
+    old, new = np.array(sizes, np.float32), np.array(wanted, np.float32)
+    scale = (min if op.attr("keep_aspect_ratio_policy") == "not_larger" else max)(new / old)
+    return [(math.floor(float(scale * size) + 0.5), float(scale)) for size in old]
+
+
+def _constant_elements(value: onnx_ir.Value | None, depth: int = 8) -> list[float | None]:
+    """Of a vector of floats, with None for the others. It is empty if the length is dynamic.
+
+    Exporters join constant scales, for the batch and the channels, to computed ones.
+    """
+    assert value is not None
+    fact, node = fact_of(value), value.producer()
+    if fact.tensor is not None:
+        return [float(number) for number in fact.tensor.numpy().flat]
+    if not fact.size or fact.size > MAX_RANK:
+        return []
+    kind = kind_of(node) if node and depth else ""
+    if node and kind in ("Concat", "Identity", "Max", "Min"):
+        parts = [_constant_elements(part, depth - 1) for part in node.inputs]
+        if kind in ("Concat", "Identity"):
+            return [number for part in parts for number in part]
+        columns: Any = zip(*(part * (fact.size // len(part)) for part in parts), strict=True)
+        return [None if None in c else max(c) if kind == "Max" else min(c) for c in columns]
+    return [None] * fact.size

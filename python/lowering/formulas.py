@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from iree.compiler import ir
 from iree.compiler.dialects import math
+from onnx_ir import DataType
 
 from kpad.lowering import doubles
-from kpad.lowering.scalars import F64, I64, Scalar
+from kpad.lowering.scalars import F64, I64, Scalar, extremes
 
 Function = Callable[[Scalar], Scalar]
 
@@ -57,6 +58,14 @@ def ceil(x: Scalar) -> Scalar:
 
 def round_even(x: Scalar) -> Scalar:
     return x.apply(math.roundeven)
+
+
+def saturated(x: Scalar, dtype: DataType) -> Scalar:
+    """Truncates to an integer type, whose extremes stand for what lies beyond. NaN gives 0."""
+    lowest, highest = extremes(dtype)
+    is_large = x >= highest + 1
+    inside = (is_large | x.is_nan()).select(0, x.max(lowest))
+    return is_large.select(highest, inside.to(dtype))
 
 
 def sigmoid(x: Scalar) -> Scalar:

@@ -1,115 +1,102 @@
-"""Resize."""
+"""Resize.
+
+Integers follow ONNX Runtime. Linear interpolation truncates. Otherwise each axis, from the last,
+is rounded and saturated in turn.
+"""
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Sequence
+from functools import reduce
 
 from onnx_ir import DataType
 
-from kpad.frontend.facts import Unsupported
-from kpad.frontend.geometry import resize_axes
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Builder
+from kpad.lowering.ops.reductions import sum_of
+from kpad.lowering.ops.resize_axes import ResizedAxis, changed_axes, coordinate
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import F32, F64, INDEX, Scalar, constant, is_float, working_type
-from kpad.lowering.tensors import Tensor
-from kpad.symbolic import Dim, minimum
+from kpad.lowering.scalars import F32, F64, INDEX, Scalar, is_float, loop_index, working_type
+from kpad.lowering.tensors import Tensor, natural
+from kpad.symbolic import Dim, ceildiv, maximum
 
-_MAX_SHRINK = 64  # with antialias, whose taps are unrolled
+_TIE = 1e-6  # a position this close to the middle of two pixels counts as the middle
 
 
 @lowers("Resize")
 def _resize(b: Builder, op: Call) -> Tensor:
-    x = op[0]
-    changed = {
-        axis: (size, scale)
-        for axis, (size, scale) in enumerate(resize_axes(op))
-        if size != x.shape[axis] or scale not in (1, None) or _region(op, axis) != (0, 1)
-    }
-    for axis, (size, _) in changed.items():
-        b.sizes.require_at_most(minimum(size, 1), x.shape[axis], f"axis {axis} is empty")
-    if op.attr("mode", "nearest") != "nearest":
-        # A few taps are cheaper than a pass over memory, so bilinear takes one step.
-        is_few = op.attr("mode") == "linear" and len(changed) == 2 and not op.attr("antialias", 0)
-        for step in [changed] if is_few else [{axis: changed[axis]} for axis in changed]:
-            x = _interpolate(b, op, x, step)
-        return _extrapolated(b, op, b.cast(x, op.result_type), changed)
-
-    def element(at: Sequence[Scalar]) -> Scalar:
-        source = list(at)
-        for axis, (size, scale) in changed.items():
-            nearest = _rounded(op, _coordinate(b, op, at[axis], axis, size, scale))
-            source[axis] = nearest.to(INDEX).clamp(0, b.sizes.scalar(x.shape[axis] - 1))
-        return b.read(x, source)
-
-    shape = [changed[axis][0] if axis in changed else size for axis, size in enumerate(x.shape)]
-    return _extrapolated(b, op, b.generate(shape, x.dtype, element, x.layout), changed)
-
-
-def _region(op: Call, axis: int) -> tuple[float, float]:
-    """The part of an axis that is resized, as shares of its length."""
-    axes = op.axes(op.attr("axes") or range(op[0].rank))
-    if op.attr("coordinate_transformation_mode") != "tf_crop_and_resize" or axis not in axes:
-        return 0, 1
-    if op.array(1).size != 2 * len(axes):
-        raise op.error(f"its roi must have {2 * len(axes)} elements")
-    start, end = op.array(1).reshape(2, -1)[:, axes.index(axis)]
-    return float(start), float(end)
-
-
-def _extrapolated(
-    b: Builder, op: Call, x: Tensor, changed: Mapping[int, tuple[Dim, float | None]]
-) -> Tensor:
-    if op.attr("coordinate_transformation_mode") != "tf_crop_and_resize":
+    x, axes, mode = op[0], changed_axes(b, op), op.attr("mode", "nearest")
+    if mode not in ("nearest", "linear", "cubic"):
+        raise op.error(f"'{mode}' is not a mode")
+    if not axes:
         return x
+    if mode == "nearest":
+        x = _nearest(b, op, x, axes)
+    elif op.attr("antialias", 0):
+        for axis in reversed(axes):
+            x = _filter(b, op, x, axis)
+            x = x if is_float(op.result_type) else _rounded(b, x, op.result_type)
+    else:
+        # A few taps are cheaper than a pass over memory, so bilinear takes one step.
+        is_few = mode == "linear" and len(axes) <= (2 if is_float(x.dtype) else 4)
+        for step in [axes] if is_few else [[axis] for axis in axes]:
+            x = _interpolate(b, op, x, step)
+    if not is_float(op.result_type) and is_float(x.dtype):
+        truncated = b.map(lambda e: f.saturated(e, op.result_type), x, dtype=op.result_type)
+        x = truncated if mode == "linear" else _rounded(b, x, op.result_type)
+    return _extrapolated(b, op, b.cast(x, op.result_type), axes)
+
+
+def _rounded(b: Builder, x: Tensor, dtype: DataType) -> Tensor:
+    return b.map(lambda e: f.saturated(e + e.like(0.5).copysign(e), dtype), x, dtype=dtype)
+
+
+def _resized_shape(x: Tensor, axes: Sequence[ResizedAxis]) -> list[Dim]:
+    sizes = {axis.number: axis.new for axis in axes}
+    return [sizes.get(number, size) for number, size in enumerate(x.shape)]
+
+
+def _sum_type(dtype: DataType) -> DataType:
+    return working_type(dtype) if is_float(dtype) else F32 if dtype.bitwidth <= 16 else F64
+
+
+def _extrapolated(b: Builder, op: Call, x: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
+    cropped = [axis for axis in axes if axis.region]
 
     def body(at: Sequence[Scalar], element: Scalar) -> Scalar:
-        for axis, (size, scale) in changed.items():
-            position = _coordinate(b, op, at[axis], axis, size, scale)
-            is_outside = (position < 0) | (position > b.sizes.scalar(op[0].shape[axis] - 1).to(F32))
+        for axis in cropped:
+            position = coordinate(b, op, axis, at[axis.number])
+            is_outside = (position < 0) | (position > b.sizes.scalar(axis.old - 1).to(F32))
             element = is_outside.select(op.attr("extrapolation_value", 0.0), element)
         return element
 
-    return b.generate(x.shape, x.dtype, body, x.layout, [(x, range(x.rank))])
+    return b.generate(x.shape, x.dtype, body, x.layout, [(x, range(x.rank))]) if cropped else x
 
 
-def _coordinate(
-    b: Builder, op: Call, index: Scalar, axis: int, new: Dim, factor: float | None
-) -> Scalar:
-    """Where an output element lies in the input. In f32, as runtimes do, so that ties agree."""
-    old = op[0].shape[axis]
-    at, before, after = (s.to(F32) for s in (index, b.sizes.scalar(old), b.sizes.scalar(new)))
-    scale = after / before if factor is None else constant(factor, F32)
-    centered = (at + 0.5) / scale - 0.5
-    match op.attr("coordinate_transformation_mode", "half_pixel"):
-        case "half_pixel":
-            return centered
-        case "half_pixel_symmetric":
-            return before * 0.5 * (1 - after / (scale * before)) + centered
-        case "pytorch_half_pixel":
-            return (after > 1).select(centered, 0)
-        case "align_corners":
-            return (after > 1).select(at * (before - 1) / (after - 1), 0)
-        case "asymmetric":
-            return at / scale
-        case "tf_crop_and_resize":
-            start, end = _region(op, axis)
-            span = (before - 1) * (end - start)
-            return (after > 1).select(at * span / (after - 1), span * 0.5) + (before - 1) * start
-        case other:
-            raise op.error(f"'{other}' is not a coordinate transformation mode")
+def _nearest(b: Builder, op: Call, x: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
+    def pixel(position: Scalar) -> Scalar:
+        below = f.floor(position)
+        match op.attr("nearest_mode", "round_prefer_floor"):
+            case "floor":
+                return below
+            case "ceil":
+                return f.ceil(position)
+            case "round_prefer_ceil":
+                return (position - below - 0.5 >= -_TIE).select(below + 1, below)
+            case "round_prefer_floor":
+                return (position - below - 0.5 > _TIE).select(below + 1, below)
+            case other:
+                raise op.error(f"'{other}' is not a nearest mode")
 
+    def element(at: Sequence[Scalar]) -> Scalar:
+        source = list(at)
+        for axis in axes:
+            nearest = pixel(coordinate(b, op, axis, at[axis.number])).to(INDEX)
+            source[axis.number] = nearest.clamp(0, b.sizes.scalar(axis.old - 1))
+        return b.read(x, source)
 
-def _rounded(op: Call, x: Scalar) -> Scalar:
-    match op.attr("nearest_mode", "round_prefer_floor"):
-        case "floor":
-            return f.floor(x)
-        case "ceil":
-            return f.ceil(x)
-        case "round_prefer_ceil":
-            return f.floor(x + 0.5)
-        case _:
-            return f.ceil(x - 0.5)
+    return b.generate(_resized_shape(x, axes), x.dtype, element, x.layout)
 
 
 def cubic_weight(distance: Scalar, a: float) -> Scalar:
@@ -118,56 +105,93 @@ def cubic_weight(distance: Scalar, a: float) -> Scalar:
     return (distance <= 1).select(near, (distance < 2).select(far, 0))
 
 
-def _antialiasing(op: Call, old: Dim, new: Dim, scale: float | None) -> float:
-    """What distances are multiplied by, so that the filter widens where the image shrinks."""
-    if not op.attr("antialias", 0):
-        return 1.0
-    if scale is None:
-        op.constant(3)
-    if scale is None and isinstance(old, int) and isinstance(new, int):
-        scale = new / old
-    if scale is None or scale < 1 / _MAX_SHRINK:
-        raise Unsupported(f"antialias needs a static scale of at least 1/{_MAX_SHRINK}")
-    return min(scale, 1.0)
+def _weight(b: Builder, op: Call, axis: ResizedAxis, pixel: Scalar, distance: Scalar) -> Scalar:
+    weight = (1 - distance).max(0)
+    if op.attr("mode") == "cubic":
+        weight = cubic_weight(distance, op.attr("cubic_coeff_a", -0.75))
+    if op.attr("exclude_outside", 0):
+        return ((pixel >= 0) & (pixel < b.sizes.scalar(axis.old))).select(weight, 0)
+    return weight
+
+
+def _weighted(element: Scalar, weight: Scalar) -> Scalar:
+    """A pixel without weight has no say, even if it is a NaN or an infinity."""
+    return weight.equals(0).select(0, weight * element.to(weight.dtype))
 
 
 def _taps(
-    b: Builder, op: Call, index: Scalar, axis: int, size: Dim, scale: float | None, dtype: DataType
+    b: Builder, op: Call, axis: ResizedAxis, index: Scalar, dtype: DataType
 ) -> list[tuple[Scalar, Scalar]]:
     """The input indices along one axis that an output index reads, with their weights."""
-    old, is_cubic = op[0].shape[axis], op.attr("mode") == "cubic"
-    squeeze = _antialiasing(op, old, size, scale)
-    reach = math.ceil((1 + is_cubic) / squeeze)
-    position = _coordinate(b, op, index, axis, size, scale).to(dtype)
+    position, last = coordinate(b, op, axis, index).to(dtype), b.sizes.scalar(axis.old - 1)
+    if op.attr("mode") == "linear":
+        position = position.clamp(0, last.to(dtype))
+        base = f.floor(position)
+        first = base.to(INDEX).min(last)
+        return [(first, base + 1 - position), ((first + 1).min(last), position - base)]
     base, taps = f.floor(position), []
-    for offset in range(1 - reach, reach + 1):
-        wanted, distance = base.to(INDEX) + offset, abs(position - base - offset) * squeeze
-        inside = wanted.clamp(0, b.sizes.scalar(old - 1))
-        weight = (1 - distance).max(0)
-        if is_cubic:
-            weight = cubic_weight(distance, op.attr("cubic_coeff_a", -0.75))
-        if op.attr("exclude_outside", 0):
-            weight = inside.equals(wanted).select(weight, 0)
-        taps.append((inside, weight))
-    if op.attr("exclude_outside", 0) or squeeze < 1:
-        total = sum((weight for _, weight in taps), constant(0, dtype))
-        return [(inside, weight / total) for inside, weight in taps]
+    for offset in (-1, 0, 1, 2):
+        pixel = base.to(INDEX) + offset
+        weight = _weight(b, op, axis, pixel, abs(position - base - offset))
+        # The polynomial need not be exactly 1 and 0 at whole distances.
+        taps.append((pixel.clamp(0, last), position.equals(base).select(int(offset == 0), weight)))
+    if op.attr("exclude_outside", 0):
+        total = reduce(operator.add, [weight for _, weight in taps])
+        return [(pixel, weight / total) for pixel, weight in taps]
     return taps
 
 
-def _interpolate(
-    b: Builder, op: Call, x: Tensor, changed: Mapping[int, tuple[Dim, float | None]]
-) -> Tensor:
-    dtype = working_type(x.dtype) if is_float(x.dtype) else F64
+def _interpolate(b: Builder, op: Call, x: Tensor, axes: Sequence[ResizedAxis]) -> Tensor:
+    dtype = _sum_type(x.dtype)
 
     def element(at: Sequence[Scalar]) -> Scalar:
-        axes = [_taps(b, op, at[axis], axis, *changed[axis], dtype) for axis in changed]
-        total = constant(0, dtype)
-        for corner in itertools.product(*axes):
-            moved = {axis: index for axis, (index, _) in zip(changed, corner, strict=True)}
-            term = b.read(x, [moved.get(axis, index) for axis, index in enumerate(at)]).to(dtype)
-            total = total + math.prod((weight for _, weight in corner), start=term)
-        return total
+        pixels, terms = [], []
+        for corner in itertools.product(*(_taps(b, op, a, at[a.number], dtype) for a in axes)):
+            moved = {axis.number: index for axis, (index, _) in zip(axes, corner, strict=True)}
+            pixels.append(b.read(x, [moved.get(axis, index) for axis, index in enumerate(at)]))
+            weight = reduce(operator.mul, [weight for _, weight in reversed(corner)])
+            terms.append(_weighted(pixels[-1], weight))
+        total: Scalar = reduce(operator.add, terms)
+        if is_float(x.dtype) or op.attr("mode") != "linear":
+            return total
+        # Rounding must not take a flat image below its level, from where it would be truncated.
+        return total.clamp(*(reduce(pick, pixels).to(dtype) for pick in (Scalar.min, Scalar.max)))
 
-    shape = [changed[axis][0] if axis in changed else size for axis, size in enumerate(x.shape)]
-    return b.generate(shape, dtype, element, x.layout)
+    return b.generate(_resized_shape(x, axes), dtype, element, x.layout)
+
+
+def _reach(op: Call, axis: ResizedAxis) -> Dim:
+    """At least as many pixels as the antialiasing filter covers on each side."""
+    support = 2 if op.attr("mode") == "cubic" else 1
+    if axis.constant_scale:
+        return math.ceil(support / min(axis.constant_scale, 1))
+    # The scale is at least (new - 1/2) / old, however the size was rounded.
+    return maximum(ceildiv(2 * support * axis.old, maximum(2 * axis.new - 1, 1)), support)
+
+
+def _filter(b: Builder, op: Call, x: Tensor, axis: ResizedAxis) -> Tensor:
+    """With antialiasing the filter widens as the image shrinks, so its taps are a loop."""
+    dtype, reach, size = _sum_type(x.dtype), _reach(op, axis), b.sizes.scalar
+
+    def first_pixel(index: Scalar) -> Scalar:
+        return f.floor(coordinate(b, op, axis, index)).to(INDEX) + 1 - size(reach)
+
+    def weight(at: Sequence[Scalar]) -> Scalar:
+        pixel, squeeze = first_pixel(at[0]) + at[1], b.read(axis.scale, []).min(1).to(dtype)
+        distance = abs(pixel.to(dtype) - coordinate(b, op, axis, at[0]).to(dtype))
+        return _weight(b, op, axis, pixel, distance * squeeze)
+
+    weights = b.generate((axis.new, 2 * reach), dtype, weight)
+    totals = sum_of(b, weights, [1])
+    inputs = [(weights, [0, 1]), (totals, [0])]
+    weights = b.generate(weights.shape, dtype, lambda _, w, total: w / total, inputs=inputs)
+    loop_of = [x.layout.index(number) for number in natural(x.rank)]
+
+    def add_tap(share: Scalar, running: Scalar) -> Scalar:
+        at = [loop_index(loop) for loop in loop_of]
+        pixel = first_pixel(at[axis.number]) + loop_index(x.rank)
+        at[axis.number] = pixel.clamp(0, size(axis.old - 1))
+        return running + _weighted(b.read(x, at), share)
+
+    loops = [*x.stored(_resized_shape(x, [axis])), 2 * reach]
+    return b.generic(loops, [(weights, [loop_of[axis.number], x.rank])], loop_of, dtype, add_tap, 0)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kpad.frontend.facts import Unsupported
+from kpad.frontend.geometry import stft_frames
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.ops.matmul import matmul
@@ -60,14 +61,14 @@ def _dft(b: Builder, op: Call) -> Tensor:
 
 @lowers("STFT")
 def _stft(b: Builder, op: Call) -> Tensor:
-    (batch, total, parts), [step] = op[0].shape, op.ints(1)
-    length = op.ints(3)[0] if op.has(3) else op[2].shape[0] if op.has(2) else total
-    if step < 1:
-        raise op.error("its frame step must be positive")
-    b.sizes.require_at_most(length, total, "its signal is shorter than a frame")
-    shape = (batch, (total - length) // step + 1, length, parts)
+    count, length = stft_frames(op)
+    x = op[0] if op[0].rank == 3 else views.reshape(b, op[0], (*op[0].shape, 1))
+    (batch, samples, parts), [step] = x.shape, op.ints(1)
+    b.sizes.require_at_most(length, samples, "its signal is shorter than a frame")
     frames = b.generate(
-        shape, op[0].dtype, lambda at: b.read(op[0], [at[0], at[1] * step + at[2], at[3]])
+        (batch, count, length, parts),
+        x.dtype,
+        lambda at: b.read(x, [at[0], at[1] * step + at[2], at[3]]),
     )
     if op.has(2):
         window = views.conform(b, op[2], [length], "its window must be as long as a frame")
