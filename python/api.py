@@ -15,7 +15,7 @@ from kpad.program import Precision, Program
 from kpad.runtime.artifact import Artifact, is_artifact
 from kpad.runtime.cache import cached, open_checked, stamp
 from kpad.runtime.devices import thread_count
-from kpad.runtime.model import Model, start_model
+from kpad.runtime.model import Model, checked_seed, start_model
 from kpad.targets import find_target
 from kpad.targets.catalog import find_targets
 from kpad.tuning.selection import find_tuning
@@ -52,6 +52,7 @@ def compile(
     vscale: int | None = None,
     tuning_log: str | os.PathLike[str] | None = None,
     tuning_cpu: str | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Compiles a model, or finds the result in the cache.
 
@@ -63,8 +64,9 @@ def compile(
     `vscale` specializes a target with scalable vectors for a length of that many times 128 bits.
     `tuning_log` is from `kpad tune`; `tuning_cpu` picks another CPU's schedules from it.
     `threads` defaults to every core that the process may use.
+    With a `seed`, random ops draw the same sequence each time that the model is compiled or loaded.
     """
-    threads = thread_count(threads)
+    threads, seed = thread_count(threads), checked_seed(seed)
     find_targets(target, vscale)  # refuses a wrong name before any long work
     if example_inputs is not None or hasattr(model, "named_parameters"):
         from kpad.converters.pytorch import export_module
@@ -88,20 +90,25 @@ def compile(
         tuning_cpu=tuning_cpu,
     )
     name = str(source) if isinstance(source, Path) else source.graph.name or "model"
-    return (start_model if target == "cpu" else Model)(artifact, threads, name)
+    return (start_model if target == "cpu" else Model)(artifact, threads, name, seed)
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, target: str | None = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    target: str | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Loads what `Model.save` or `kpad compile` wrote.
 
     Of several targets it takes the best that this machine has, or else `target`.
+    `seed` is for random ops, as in `compile`. An artifact stores none.
     """
-    threads = thread_count(threads)
+    threads, seed = thread_count(threads), checked_seed(seed)
     if not isinstance(path, str | os.PathLike):
         raise Error(f"kpad.load takes a path, not {type(path).__name__}")
-    return start_model(load_artifact(Path(path), target=target), threads, os.fspath(path))
+    return start_model(load_artifact(Path(path), target=target), threads, os.fspath(path), seed)
 
 
 def compile_artifact(

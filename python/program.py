@@ -10,6 +10,9 @@ from kpad.weights import Weights
 
 Precision = Literal["f32", "bf16", "f16", "int8", "int4"]
 
+# A module with random ops has two globals, and a function that sets the first and clears the other.
+SEED, CALLS, SET_SEED = "kpad.seed", "kpad.calls", "kpad.set_seed"
+
 
 @dataclass(frozen=True)
 class TensorSpec:

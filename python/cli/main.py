@@ -37,6 +37,12 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def parse_seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 1 << 64:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**64 - 1")
+    return int(text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kpad", description="A compiler for neural networks.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -170,6 +176,12 @@ def _parser() -> argparse.ArgumentParser:
             metavar="FILE.npz",
             help="with int8: sample inputs by name, from which the activations' scales are fixed",
         )
+    for subparser, purpose in [
+        (run, "makes random ops draw the same numbers each time"),
+        (bench, "makes kpad's random ops draw the same numbers each time"),
+        (compile_, "with --emit so, c or vmfb: the seed that random ops start from"),
+    ]:
+        subparser.add_argument("--seed", type=parse_seed, metavar="N", help=purpose)
     for subparser in (run, bench, demo, tune_):
         subparser.add_argument(
             "--threads", type=positive_int, metavar="N", help="default: every usable core"

@@ -24,7 +24,7 @@ def main(arguments: Namespace) -> None:
     check_output(arguments.output, arguments.model)
     with progress_on_stderr() as progress:
         artifact = open_model(arguments, progress)
-        model = start_model(artifact, arguments.threads, str(arguments.model))
+        model = start_model(artifact, arguments.threads, str(arguments.model), arguments.seed)
         given = by_name("--input", (_read_input(text, model.inputs) for text in arguments.input))
         feeds = seeded_inputs(artifact, by_name("--shape", arguments.shape), given)
         outputs = dict(zip((s.name for s in model.outputs), model.run(None, feeds), strict=True))

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from iree.compiler import ir
 from iree.compiler.dialects import cf, flow, linalg, tensor
-from onnx_ir import DataType
+from onnx_ir import DataType, Node
 
 from kpad.frontend.facts import Shape
 from kpad.frontend.geometry import capped_at
@@ -29,19 +29,26 @@ class Builder:
         self.parameters: dict[ir.Value, str] = {}  # to keys of `weights`
         self.cache: dict[Hashable, ir.Value] = {}  # tensors that were stored in some order
         self.module: ir.Operation = block.owner.operation.parent
+        self.iterations: list[Dim] = []  # the counters of the loops around what is being built
+        self.random_nodes: dict[str, dict[Node, int]] = {}  # numbers those that share a name
         self._faults: list[tuple[Tensor, str]] = []
 
     @contextmanager
     def scope(self, block: ir.Block) -> Iterator[None]:
         """Builds a branch or a loop's body, whose values cannot be used outside it."""
-        outer = self.cache, self._faults
+        outer = self.cache, self._faults, self.iterations
         self.cache, self._faults = dict(self.cache), []
         try:
             with self.sizes.scope(block):
                 yield
                 self.check_faults()
         finally:
-            self.cache, self._faults = outer
+            self.cache, self._faults, self.iterations = outer
+
+    def bind_iteration(self, iteration: Dim, value: ir.Value) -> None:
+        """Says which iteration of a loop the current scope is."""
+        self.sizes.bind(iteration, value)
+        self.iterations = [*self.iterations, iteration]
 
     def fail_if(self, fault: Tensor, cause: str) -> None:
         """Makes the call fail if a scalar is not 0. Work goes on until the end of the block."""

@@ -54,7 +54,7 @@ def repeat(
     size = b.sizes.value
     op = scf.ForOp(size(0), size(count), size(1), _values(b, starts, inside))
     with b.scope(op.body):
-        b.sizes.bind(iteration, op.induction_variable)
+        b.bind_iteration(iteration, op.induction_variable)
         state = _tensors(b, op.inner_iter_args, inside)
         results = list(step(state[: len(initial)]))
         for place, stack in enumerate(state[len(initial) :], len(initial)):
@@ -83,7 +83,7 @@ def _measure_rows(
         return [filled(0, INDEX, (0, *shape)) for shape in shapes]
 
     def measure() -> list[Tensor]:
-        b.sizes.bind(iteration, b.sizes.value(0))
+        b.bind_iteration(iteration, b.sizes.value(0))
         return sizes_only(row.shape for row in first_rows()[: len(stacks)])
 
     shapes = [stack.shape[1:] for stack in stacks]
@@ -112,7 +112,7 @@ def repeat_while(
         done, going = Scalar(block.arguments[-2], INDEX), Scalar(block.arguments[-1], INDEX) > 0
         scf.ConditionOp((going if most is None else going & (done < most)).value, block.arguments)
     with b.scope(block := op.after.blocks.append(*types)):
-        b.sizes.bind(iteration, block.arguments[-2])
+        b.bind_iteration(iteration, block.arguments[-2])
         condition, *state = step(_tensors(b, list(block.arguments)[:-2], inside))
         values = _values(b, state[: len(inside)], inside)
         values += [b.sizes.value(iteration + 1), read_only_element(b, condition).to(INDEX).value]

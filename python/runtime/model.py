@@ -1,5 +1,7 @@
 """A compiled model, ready to call."""
 
+import contextlib
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,7 +25,14 @@ if TYPE_CHECKING:
 class Model:
     """What `kpad.compile` and `kpad.load` return. Calls from several threads take turns."""
 
-    def __init__(self, artifact: Artifact, threads: int | None = None, name: str = "") -> None:
+    def __init__(
+        self,
+        artifact: Artifact,
+        threads: int | None = None,
+        name: str = "",
+        seed: int | None = None,
+    ) -> None:
+        self._seed = checked_seed(seed)
         self._artifact = artifact
         self._name = name or str(artifact.path)
         self._threads = thread_count(threads)
@@ -117,6 +126,7 @@ class Model:
                     artifact.signature.entry,
                     artifact.weight_bytes,
                     [dtype_named(spec.dtype) for spec in self.outputs],
+                    self._seed,
                 )
             except Error as failure:
                 raise Error(f"{self._name}: {failure}") from None
@@ -133,8 +143,19 @@ class Model:
         return [self._positions[name] for name in names]
 
 
-def start_model(artifact: Artifact, threads: int | None = None, name: str = "") -> Model:
+def checked_seed(seed: int | None) -> int | None:
+    if seed is None:
+        return None
+    with contextlib.suppress(TypeError):
+        if 0 <= operator.index(seed) < 1 << 64:
+            return operator.index(seed)
+    raise Error(f"seed is {seed!r}; it must be a whole number from 0 to 2**64 - 1")
+
+
+def start_model(
+    artifact: Artifact, threads: int | None = None, name: str = "", seed: int | None = None
+) -> Model:
     """A model that is known to run on this machine."""
-    model = Model(artifact, threads, name)
+    model = Model(artifact, threads, name, seed)
     model._start()
     return model

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kpad.errors import Error
+from kpad.program import SET_SEED
 from kpad.runtime.arrays import (
     ALIGNMENT,
     address_of,
@@ -73,6 +74,7 @@ class Session:
         entry: str,
         weights: Mapping[str, Array],
         result_types: Sequence[np.dtype[Any]],
+        seed: int | None = None,
     ) -> None:
         self.process = os.getpid()
         self._result_types = result_types
@@ -95,6 +97,8 @@ class Session:
                 compiled,
             ]
             self._context = rt.VmContext(INSTANCE, modules)
+            if (set_seed := compiled.lookup_function(SET_SEED)) is not None:
+                self._seed(set_seed, seed)
             self._team = (
                 nullcontext() if join is None else Team(self._context, join, device.threads)
             )
@@ -103,6 +107,12 @@ class Session:
         self._function = compiled.lookup_function(entry)
         if self._function is None:
             raise Error(f"its module has no function {entry!r}")
+
+    def _seed(self, set_seed: Any, seed: int | None) -> None:
+        bits = os.urandom(8) if seed is None else seed.to_bytes(8)
+        arguments = rt.VmVariantList(1)
+        arguments.push_int(int.from_bytes(bits, signed=True))
+        self._context.invoke(set_seed, arguments, rt.VmVariantList(0))
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The results share memory with nothing else."""

@@ -46,7 +46,7 @@ def test_a_condition_that_decides_a_rank_is_compiled_in():
 
 def test_what_is_compatible():
     assert kpad.backend.is_compatible(parse("float[2] x, int64[1] a { y = ReduceSum(x, a) }"))
-    assert not kpad.backend.is_compatible(parse("float[2] x { y = RandomNormalLike(x) }"))
+    assert not kpad.backend.is_compatible(parse("float[2] x { y = Levitate(x) }"))
     assert not kpad.backend.is_compatible(parse("float[2] x { y = Neg(x) }"), "CUDA")
 
 

@@ -10,16 +10,18 @@ import kpad
 
 
 def test_every_unsupported_node_is_listed_at_once():
-    model = parse("""float[4,4] x, int64[1] axes, bool c {
-        a = RandomNormalLike(x) b = Multinomial(a) d = RandomNormalLike(a) e = ReduceSum(x, axes)
+    model = parse("""float[4,4] x, int64[1] axes, bool c, float[1,1,4,4] image {
+        a = MaxRoiPool <pooled_shape = [2, 2]> (image, x) r = Reshape(a, [-1])
+        s = Cast <to = 2> (r) b = ImageDecoder(s)
+        d = MaxRoiPool <pooled_shape = [2, 2]> (a, x) e = ReduceSum(x, axes)
         f = com.microsoft.Gelu <unheard_of = 1> (x)
         g = If(c) <then_branch = first () => (p) { p = Levitate(x) },
                    else_branch = second () => (q) { q = Abs(x) }> }""")
     with pytest.raises(kpad.Error) as failure:
         kpad.compile(model)
     for part in (
-        "RandomNormalLike at nodes 'RandomNormalLike:a', 'RandomNormalLike:d'",
-        "Multinomial at node 'Multinomial:b'",
+        "MaxRoiPool at nodes 'MaxRoiPool:a', 'MaxRoiPool:d'",
+        "ImageDecoder at node 'ImageDecoder:b'",
         "ReduceSum at node 'ReduceSum:e': its input 1 must be a constant",
         "com.microsoft.Gelu at node 'Gelu:f': its attribute 'unheard_of' is not supported",
         "this is not a standard ONNX op",
@@ -28,8 +30,8 @@ def test_every_unsupported_node_is_listed_at_once():
 
 
 def test_a_node_after_an_unsupported_one_is_judged_too():
-    model = parse("""float[1,8192,1] x, int64[1] axes {
-        a = RandomNormalLike(x) b = DFT(a, "", 1) c = ReduceSum(b, axes)
+    model = parse("""float[1,1,4,4] x, float[1,5] rois, int64[1] axes {
+        a = MaxRoiPool <pooled_shape = [8192, 1]> (x, rois) b = DFT(a, "", 2) c = ReduceSum(b, axes)
         d = Levitate(x) e = com.microsoft.Gelu <unheard_of = 1> (d) f = Squeeze(d, [0]) }""")
     with pytest.raises(kpad.Error) as failure:
         kpad.compile(model)

@@ -12,6 +12,7 @@ from kpad.lowering.ops import (  # noqa: F401
     normalization,
     pooling,
     quantization,
+    randomness,
     recurrent,
     reductions,
     remainder,

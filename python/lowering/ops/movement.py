@@ -4,23 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kpad.frontend import geometry
-from kpad.frontend.facts import Unsupported
 from kpad.frontend.geometry import Span
 from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.lowering import formulas as f
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import BOOL, F64, I64, INDEX, Scalar
+from kpad.lowering.scalars import F64, I64, INDEX, Scalar
 from kpad.lowering.tensors import Tensor, filled, natural
 from kpad.symbolic import Dim, is_nonnegative, maximum, minimum, total
 
 
-@lowers("Dropout", "Identity")
-def _identity(b: Builder, op: Call) -> list[Tensor]:
-    if op.has(2) and op.array(2).any() and (not op.has(1) or op.array(1).any()):
-        raise Unsupported("training mode is not supported")
-    return [op[0], filled(True, BOOL, op[0].shape)]
+@lowers("Identity")
+def _identity(b: Builder, op: Call) -> Tensor:
+    return op[0]
 
 
 @lowers("Flatten", "Unsqueeze")
