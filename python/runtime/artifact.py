@@ -314,7 +314,9 @@ def _map_by_small_pages(mapping: mmap.mmap, place: dict[str, Any]) -> None:
 
 
 def _read_signature(data: dict[str, Any]) -> Signature:
-    def specs(entries: list[dict[str, Any]]) -> tuple[TensorSpec, ...]:
-        return tuple(TensorSpec(**{**entry, "shape": tuple(entry["shape"])}) for entry in entries)
+    def spec(entry: dict[str, Any]) -> TensorSpec:
+        tuples = {key: tuple(value) for key, value in entry.items() if isinstance(value, list)}
+        return TensorSpec(**{**entry, **tuples})
 
-    return Signature(data["entry"], specs(data["inputs"]), specs(data["outputs"]))
+    inputs, outputs = (tuple(map(spec, data[side])) for side in ("inputs", "outputs"))
+    return Signature(data["entry"], inputs, outputs)

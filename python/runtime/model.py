@@ -4,15 +4,18 @@ import contextlib
 import operator
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
 
 from kpad.errors import Error
 from kpad.program import TensorSpec
 from kpad.runtime.arrays import dtype_named
 from kpad.runtime.artifact import Artifact
 from kpad.runtime.compatibility import check_host
-from kpad.runtime.device_arrays import adopt
+from kpad.runtime.device_arrays import DeviceArray, adopt
 from kpad.runtime.devices import get_device, thread_count
 from kpad.runtime.feeds import FeedChecker, names_text, shape_text
 from kpad.runtime.session import Session
@@ -39,6 +42,7 @@ class Model:
         self._on_gpu = artifact.driver != "local"
         self._feeds = FeedChecker(self.inputs, artifact.weight, self._on_gpu)
         self._positions = {spec.name: position for position, spec in enumerate(self.outputs)}
+        self._ranks_vary = any(spec.rank_varies for spec in self.outputs)
         self._session: Session | None = None
 
     @property
@@ -94,6 +98,8 @@ class Model:
                 for spec, argument in zip(self.inputs, arguments, strict=True)
             )
             raise Error(f"{self._name}: {failure} (inputs: {shapes or 'none'})") from None
+        if self._ranks_vary:
+            results = _with_true_ranks(self.outputs, results)
         return [results[position] for position in wanted] if wanted else results
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -125,7 +131,7 @@ class Model:
                     artifact.module,
                     artifact.signature.entry,
                     artifact.weight_bytes,
-                    [dtype_named(spec.dtype) for spec in self.outputs],
+                    [dtype_named(name) for name in artifact.signature.result_types],
                     self._seed,
                 )
             except Error as failure:
@@ -141,6 +147,17 @@ class Model:
                     f"the model has no output {name!r}; its outputs are {names_text(self.outputs)}"
                 )
         return [self._positions[name] for name in names]
+
+
+def _with_true_ranks(specs: Sequence[TensorSpec], results: list[Any]) -> list[Any]:
+    """Takes the ranks that follow the outputs, and drops the leading axes beyond them."""
+    outputs, ranks = results[: len(specs)], iter(results[len(specs) :])
+    for position, (spec, output) in enumerate(zip(specs, results, strict=False)):
+        if spec.rank_varies:
+            shape = output.shape[len(output.shape) - np.asarray(next(ranks)).item() :]
+            is_on_gpu = isinstance(output, DeviceArray)
+            outputs[position] = replace(output, shape=shape) if is_on_gpu else output.reshape(shape)
+    return outputs
 
 
 def checked_seed(seed: int | None) -> int | None:
