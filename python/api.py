@@ -13,9 +13,10 @@ from kpad.errors import Error
 from kpad.plugins import OPERATOR_TOKENS
 from kpad.program import Precision, Program
 from kpad.runtime.artifact import Artifact, is_artifact
-from kpad.runtime.cache import cached, open_checked, stamp
+from kpad.runtime.cache import cached, stamp
 from kpad.runtime.devices import thread_count
 from kpad.runtime.model import Model, checked_seed, start_model
+from kpad.runtime.snapshots import open_snapshot
 from kpad.targets import find_target
 from kpad.targets.catalog import find_targets
 from kpad.tuning.selection import find_tuning
@@ -160,7 +161,7 @@ def compile_artifact(
 
 
 def load_artifact(path: Path, progress: Progress = silent, target: str | None = None) -> Artifact:
-    artifact = open_checked(path)
+    artifact = open_snapshot(path)
     if artifact.needs_recompiling:
         artifact = _recompiled(artifact, progress)
     return artifact if target is None else variant_for(artifact, target, path)
@@ -187,7 +188,8 @@ def _recompiled(artifact: Artifact, progress: Progress) -> Artifact:
         return [recompile(program) for program in programs]
 
     fingerprints = [program.described().fingerprint for program in programs]
-    return cached(["recompiled", stamp(artifact.path), fingerprints], build)
+    identity = ["recompiled", stamp(artifact.path), artifact.header.hex(), fingerprints]
+    return cached(identity, build)
 
 
 def _identity(source: Path | onnx.ModelProto) -> object:

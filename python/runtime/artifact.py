@@ -9,11 +9,10 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -31,8 +30,11 @@ FORMAT = 2
 MAGIC = b"\x89KPAD\r\n\x1a"
 # Magic, format, the manifest's CRC-32, its offset and its size.
 _HEADER = struct.Struct("<8sIIQQ")
+HEADER_SIZE = _HEADER.size
 _HUGE_PAGE = 2 << 20
 _TABLE_PIECE = 32 << 10
+
+_Read: TypeAlias = Callable[[int, int], bytes]  # from an offset and a size
 
 
 def write_artifact(
@@ -42,7 +44,7 @@ def write_artifact(
     programs = [programs] if isinstance(programs, Program) else programs
     with atomic_write(path) as file:
         sections = _SectionWriter(file, shares_weights=len(programs) > 1)
-        sections.add(bytes(_HEADER.size))
+        sections.add(bytes(HEADER_SIZE))
         variants = [_write_variant(program, sections) for program in programs]
         manifest = {"iree_version": iree_version, "variants": variants}
         place = sections.add_checked(json.dumps(manifest).encode())
@@ -98,25 +100,31 @@ class _Needs(NamedTuple):
 
 
 class Artifact:
-    """A mapped, checked artifact. It stays usable if the file is replaced or deleted.
+    """A mapped, checked artifact. It stands for the best of its variants that this machine can run.
 
-    It stands for the best of its variants that this machine can run.
+    The file may be replaced or deleted, but not written to. For one that might be, `mapping`
+    holds a copy.
     """
 
-    def __init__(self, path: Path, check_weights: bool = False) -> None:
-        self.path = path
-        self._data = np.frombuffer(mapping := _map(path), np.uint8)
+    def __init__(
+        self, path: Path, check_weights: bool = False, mapping: mmap.mmap | None = None
+    ) -> None:
+        self.path, mapping = path, mapping or map_file(path)
+        self._data = np.frombuffer(memoryview(mapping).toreadonly(), np.uint8)
         self.size = self._data.size
-        manifest = self._read_manifest()
-        with self._reading():
+        if self.size >= _HUGE_PAGE:
+            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+        manifest = _read_manifest(path, self._read, self.size)
+        self.header = self._read(0, HEADER_SIZE)  # its checksum covers all the others
+        with _reading(self.path):
             self.iree_version: str = manifest["iree_version"]
-            variants = manifest.get("variants", [manifest])  # format 1 is one variant
+            variants = _variants_of(manifest)
             self._variants = {variant["target"]: variant for variant in variants}
             self.targets: tuple[str, ...] = tuple(self._variants)
             if check_weights:
                 self._check_weights(mapping)
-            tables = (v["weights"][key] for v in variants for key in v.get("tables", ()))
-            self._tables = list({place["offset"]: place for place in tables}.values())
+            self._tables = _tables_of(manifest)
             for place in self._tables:
                 _map_by_small_pages(mapping, place)
             self._select(choose([_Needs.of(variant) for variant in variants]).target)
@@ -124,7 +132,7 @@ class Artifact:
     def variant(self, target: str) -> "Artifact":
         """The same file, standing for another of its `targets`."""
         other = copy.copy(self)
-        with self._reading():
+        with _reading(self.path):
             other._select(target)
         return other
 
@@ -144,13 +152,6 @@ class Artifact:
         for place in {place["offset"]: place for place in every if "crc32" in place}.values():
             self._checked("weights", place)
             mapping.madvise(mmap.MADV_DONTNEED)  # the model may never read them
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (LookupError, TypeError, ValueError, AttributeError) as failure:
-            raise self._damaged(f"its manifest is malformed ({failure!r})") from None
 
     @property
     def needs_recompiling(self) -> bool:
@@ -194,52 +195,91 @@ class Artifact:
 
     def save(self, path: Path) -> None:
         with atomic_write(path) as file:
-            sections = _SectionWriter(file)
-            done = 0
-            for place in sorted(self._tables, key=itemgetter("offset")):
-                sections.add(self._data[done : place["offset"]].data)
-                sections.add(self._section(place).data, is_table=True)
-                done = place["offset"] + place["size"]
-                done += -done % ALIGNMENT
-            sections.add(self._data[done:].data)
-            sections.flush()
+            _copy(self._read, self.size, self._tables, file)
 
-    def _read_manifest(self) -> Any:
-        if self._data.size < _HEADER.size:
-            raise Error(f"{self.path}: the artifact is truncated: it ends inside its header")
-        _, version, crc32, offset, size = _HEADER.unpack_from(self._data.data)
-        if version > FORMAT:
-            raise Error(
-                f"{self.path}: the artifact has format {version}, and this kpad reads up to "
-                f"{FORMAT}; upgrade kpad, or compile the model again"
-            )
-        if version < 1:
-            raise self._damaged("its header names format 0")
-        if offset + size > self._data.size:
-            raise Error(
-                f"{self.path}: the artifact is truncated: "
-                f"it has {self._data.size} of its {offset + size} bytes"
-            )
-        text = self._checked("manifest", {"offset": offset, "size": size, "crc32": crc32})
-        try:
-            return json.loads(text.tobytes())
-        except ValueError:
-            raise self._damaged("its manifest is not JSON") from None
+    def _read(self, offset: int, size: int) -> bytes:
+        return self._data[offset : offset + size].tobytes()
 
     def _section(self, place: dict[str, Any]) -> Array:
         section = self._data[place["offset"] : place["offset"] + place["size"]]
         if section.size != place["size"]:
-            raise self._damaged("a section lies outside the file")
+            raise _damaged(self.path, "a section lies outside the file")
         return section
 
     def _checked(self, name: str, place: dict[str, Any]) -> Array:
         section = self._section(place)
         if zlib.crc32(section.data) != place["crc32"]:
-            raise self._damaged(f"the checksum of its {name} is wrong")
+            raise _damaged(self.path, f"the checksum of its {name} is wrong")
         return section
 
-    def _damaged(self, cause: str) -> Error:
-        return Error(f"{self.path}: the artifact is damaged: {cause}")
+
+def copy_artifact(path: Path, source: BinaryIO, target: BinaryIO) -> None:
+    """It reads the file and does not map it, so a truncation meanwhile is only an error."""
+
+    def read(offset: int, size: int) -> bytes:
+        data = os.pread(source.fileno(), size, offset)
+        if len(data) < size:
+            raise Error(f"{path}: the artifact was truncated while it was read")
+        return data
+
+    size = os.fstat(source.fileno()).st_size
+    with _reading(path):
+        tables = _tables_of(_read_manifest(path, read, size))
+        _copy(read, size, tables, target)
+
+
+def _copy(read: _Read, size: int, tables: Sequence[dict[str, Any]], file: BinaryIO) -> None:
+    """In the same pieces as `_SectionWriter`."""
+    spans = sorted((place["offset"], place["offset"] + place["size"]) for place in tables)
+    done = 0
+    for start, end in [*spans, (size, size)]:
+        for stop, piece in ((start, _HUGE_PAGE), (end, _TABLE_PIECE)):
+            while done < stop:
+                done += file.write(read(done, min(stop - done, piece - done % piece)))
+
+
+def _read_manifest(path: Path, read: _Read, file_size: int) -> Any:
+    if file_size < HEADER_SIZE:
+        raise Error(f"{path}: the artifact is truncated: it ends inside its header")
+    _, version, crc32, offset, size = _HEADER.unpack(read(0, HEADER_SIZE))
+    if version > FORMAT:
+        raise Error(
+            f"{path}: the artifact has format {version}, and this kpad reads up to "
+            f"{FORMAT}; upgrade kpad, or compile the model again"
+        )
+    if version < 1:
+        raise _damaged(path, "its header names format 0")
+    if offset + size > file_size:
+        raise Error(
+            f"{path}: the artifact is truncated: it has {file_size} of its {offset + size} bytes"
+        )
+    if zlib.crc32(text := read(offset, size)) != crc32:
+        raise _damaged(path, "the checksum of its manifest is wrong")
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise _damaged(path, "its manifest is not JSON") from None
+
+
+def _variants_of(manifest: Any) -> Any:
+    return manifest.get("variants", [manifest])  # format 1 is one variant
+
+
+def _tables_of(manifest: Any) -> list[dict[str, Any]]:
+    tables = (v["weights"][key] for v in _variants_of(manifest) for key in v.get("tables", ()))
+    return list({place["offset"]: place for place in tables}.values())
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError) as failure:
+        raise _damaged(path, f"its manifest is malformed ({failure!r})") from None
+
+
+def _damaged(path: Path, cause: str) -> Error:
+    return Error(f"{path}: the artifact is damaged: {cause}")
 
 
 class _SectionWriter:
@@ -286,7 +326,9 @@ class _SectionWriter:
                 self.flush()
 
 
-def _map(path: Path) -> mmap.mmap:
+@contextlib.contextmanager
+def open_file(path: Path) -> Iterator[BinaryIO]:
+    """Refuses a file that does not start as an artifact does."""
     try:
         with path.open("rb") as file:
             start = file.read(len(MAGIC))
@@ -294,14 +336,15 @@ def _map(path: Path) -> mmap.mmap:
                 raise Error(f"{path}: the file is empty")
             if not MAGIC.startswith(start):
                 raise Error(f"{path}: not a kpad artifact; `kpad compile` makes one from a model")
-            size = os.fstat(file.fileno()).st_size
-            mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+            file.seek(0)
+            yield file
     except OSError as failure:
-        raise Error(f"{path}: cannot read it: {failure.strerror}") from None
-    if size >= _HUGE_PAGE:
-        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    return mapping
+        raise Error(f"{path}: cannot read it: {failure.strerror or failure}") from None
+
+
+def map_file(path: Path) -> mmap.mmap:
+    with open_file(path) as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _map_by_small_pages(mapping: mmap.mmap, place: dict[str, Any]) -> None:

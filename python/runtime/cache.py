@@ -7,14 +7,14 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import platformdirs
 
 from kpad.errors import Error
 from kpad.program import Program
-from kpad.runtime.artifact import Artifact, write_artifact
+from kpad.runtime.artifact import Artifact, map_file, write_artifact
 from kpad.runtime.files import atomic_write
 from kpad.runtime.native import IREE_VERSION
 
@@ -35,22 +35,36 @@ def stamp(path: Path) -> list[str | int]:
     return [str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def open_checked(path: Path) -> Artifact:
-    """Checking its weights reads them all, so a large file is checked only when it has changed."""
-    state = json.dumps(stamp(path)).encode()
+def open_checked(entry: Path, original: Path | None = None) -> Artifact:
+    """Checking its weights reads them all, so a large entry is checked only when it has changed.
+
+    An entry that is a copy goes by the name of its `original`.
+    """
+    state, receipt = json.dumps(stamp(entry)).encode(), _receipt_of(entry)
+    is_checked = False
     with contextlib.suppress(OSError):
-        if _receipt_of(path).read_bytes() == state:
-            return Artifact(path)
-    artifact = Artifact(path, check_weights=True)
-    if artifact.size > _ALWAYS_CHECKED:
+        is_checked = receipt.read_bytes() == state
+    artifact = Artifact(original or entry, check_weights=not is_checked, mapping=map_file(entry))
+    if not is_checked and artifact.size > _ALWAYS_CHECKED:
         with contextlib.suppress(OSError):
-            _receipt_of(path).parent.mkdir(parents=True, exist_ok=True)
-            _receipt_of(path).write_bytes(state)
+            receipt.parent.mkdir(exist_ok=True)
+            receipt.write_bytes(state)
     return artifact
 
 
-def _receipt_of(path: Path) -> Path:
-    return cache_folder() / "checked" / hashlib.sha256(bytes(path.absolute())).hexdigest()
+def _receipt_of(entry: Path) -> Path:
+    return entry.parent / "checked" / hashlib.sha256(bytes(entry.absolute())).hexdigest()
+
+
+@contextlib.contextmanager
+def locked(entry: Path) -> Iterator[None]:
+    """Keeps other processes from writing the entry too."""
+    from filelock import FileLock  # slow to import, and a hit needs no lock
+
+    locks = entry.parent / "locks"
+    locks.mkdir(parents=True, exist_ok=True)
+    with FileLock(locks / entry.name[:2]):
+        yield
 
 
 def cached(
@@ -61,36 +75,46 @@ def cached(
     """The artifact for `identity`, which is JSON. It is built again if a data file has changed."""
     key = hashlib.sha256(json.dumps([identity, _code_fingerprint()]).encode()).hexdigest()
     path = cache_folder() / f"{key}.kpad"
-    if artifact := _find(path):
+    if artifact := find(path):
         return artifact
-
-    from filelock import FileLock  # slow to import, and a hit needs no lock
-
     with contextlib.ExitStack() as stack:
         try:
-            locks = path.parent / "locks"
-            locks.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(locks / key[:2]))
+            stack.enter_context(locked(path))
         except OSError:  # a read-only home is no reason not to compile
             scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
             path = Path(stack.enter_context(scratch)) / path.name
-        if artifact := _find(path):
+        if artifact := find(path):
             return artifact
-        stamps = [stamp(file) for file in data_files()]
+        stamps = {file: stamp(file) for file in data_files()}
         write_artifact(build(), path)
+        for file, before in stamps.items():
+            if stamp(file) != before:  # its weights were read one by one, from a mapping
+                remove(path)
+                raise Error(f"{file}: it changed while the model was compiled")
         artifact = open_checked(path)
-        with atomic_write(path.with_suffix(".json")) as file:
-            file.write(json.dumps(stamps).encode())
-        _evict(keep=path)
+        admit(path, list(stamps.values()))
         return artifact
 
 
-def _find(path: Path) -> Artifact | None:
+def admit(entry: Path, stamps: Sequence[list[str | int]] = ()) -> None:
+    """Lets `find` give the entry for as long as the files keep these stamps."""
+    with atomic_write(entry.with_suffix(".json")) as file:
+        file.write(json.dumps(stamps).encode())
+    _evict(keep=entry)
+
+
+def remove(entry: Path) -> None:
+    for path in (entry, entry.with_suffix(".json"), _receipt_of(entry)):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def find(path: Path, original: Path | None = None) -> Artifact | None:
     try:
         record = path.with_suffix(".json")
         if any(stamp(Path(old[0])) != old for old in json.loads(record.read_bytes())):
             return None
-        artifact = open_checked(path)
+        artifact = open_checked(path, original)
     except (OSError, ValueError, Error):
         return None
     with contextlib.suppress(OSError):
@@ -109,10 +133,7 @@ def _evict(keep: Path) -> None:
     for is_kept, _, size, path in sorted(entries, reverse=True):
         total += size
         if total > SIZE_LIMIT and not is_kept and not _is_being_written(path):
-            with contextlib.suppress(OSError):
-                path.unlink()
-                path.with_suffix(".json").unlink()
-                _receipt_of(path).unlink()
+            remove(path)
 
 
 def _is_being_written(path: Path) -> bool:

@@ -6,7 +6,7 @@ import pytest
 from runtime.programs import program
 
 import kpad
-from kpad.runtime import cache
+from kpad.runtime import cache, snapshots
 from kpad.runtime.artifact import Artifact, write_artifact
 
 
@@ -57,12 +57,13 @@ def test_an_entry_with_a_damaged_weight_builds_again():
 
 def test_a_large_file_is_checked_again_only_after_a_change(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_ALWAYS_CHECKED", 0)
+    monkeypatch.setattr(snapshots, "_LEAST_SHARED", 0)
     monkeypatch.setattr(cache, "Artifact", opened := Mock(wraps=Artifact))
     write_artifact(program("lookup"), path := tmp_path / "model.kpad")
     os.utime(path, (0, 0))  # the next write may fall in the same tick of the clock
     for _ in range(2):
         kpad.load(path)
-    assert [call.kwargs for call in opened.call_args_list] == [{"check_weights": True}, {}]
+    assert [call.kwargs["check_weights"] for call in opened.call_args_list] == [True, False]
     damage_a_weight(path)
     with pytest.raises(kpad.Error, match="damaged: the checksum of its weights is wrong"):
         kpad.load(path)
