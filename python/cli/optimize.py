@@ -26,11 +26,15 @@ def main(arguments: Namespace) -> None:
         progress(f"reading {arguments.model}")
         model = read_model(arguments.model)
         nodes_before = len(model.graph)
+        declared = [value.shape for value in model.graph.outputs]
         progress("fusing")
         try:
             fired = optimize(model)
         except Error as failure:
             raise Error(f"{arguments.model}: {failure}") from None
+        for value, shape in zip(model.graph.outputs, declared, strict=True):
+            if value.shape is None:  # ONNX's checker wants one
+                value.shape = shape
         progress(f"writing {arguments.output}")
         _save(model, arguments.output)
     rows = [[rule, str(count)] for rule, count in fired.most_common() if count]

@@ -79,6 +79,10 @@ def long_sizes_of(node: onnx_ir.Node) -> dict[Dim, Dim]:
     return sizes
 
 
+def forget_long_sizes(node: onnx_ir.Node) -> None:
+    node.meta[_LONG_SIZES] = {}  # a copy of the node shares the old dict
+
+
 def constant_fact(tensor: onnx_ir.TensorProtocol) -> Fact:
     return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor)
 

@@ -16,15 +16,21 @@ def describe(node: onnx_ir.Node) -> str:
     return f"node '{node.name}' ({kind_of(node)})"
 
 
+class NodeError(Error):
+    """The node fails whenever it runs."""
+
+
 def node_error(node: onnx_ir.Node, cause: str) -> Error:
-    return Error(f"{describe(node)}: {cause}")
+    return NodeError(f"{describe(node)}: {cause}")
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return root_cause(error.__cause__) if error.__cause__ else error
 
 
 def first_line(error: Exception) -> str:
-    """The root cause of a library's exception."""
-    cause: BaseException = error
-    while cause.__cause__:
-        cause = cause.__cause__
+    """Of the root cause of a library's exception."""
+    cause = root_cause(error)
     return (str(cause).strip() or type(cause).__name__).splitlines()[0]
 
 

@@ -16,6 +16,7 @@ from kpad.frontend.facts import (
     Unsupported,
     constant_fact,
     fact_of,
+    forget_long_sizes,
     long_sizes_of,
     refusal_of,
     set_fact,
@@ -98,7 +99,7 @@ class Inference:
             value.type = onnx_ir.TensorType(fact.dtype)
         if fact.shape is not None:
             value.shape = onnx_ir.Shape([self._name(dim) for dim in fact.shape])
-        elif not value.is_graph_output():
+        else:
             value.shape = None
 
     def _name(self, dim: Dim) -> int | str:
@@ -126,7 +127,7 @@ class Inference:
         node = op.node
         if node.op_identifier() == ("", "Constant", ""):
             return [constant_fact(constant_node_tensor(node))]
-        long_sizes_of(node).clear()
+        forget_long_sizes(node)
         outputs = tuple(bool(value.name) for value in node.outputs)
         key = (node.op_identifier(), attribute_key(node), outputs, *map(_fact_key, op.facts))
         typed = self._known.get(key)
@@ -188,6 +189,8 @@ class Inference:
         for name, fact in zip(proto.input, op.facts, strict=False):
             if fact is not None:
                 shape = None if fact.shape is None else [self._name(dim) for dim in fact.shape]
+                if op.kind == "STFT" and name == proto.input[0] and shape and len(shape) == 2:
+                    shape.append(1)  # runtimes take a real signal without its last axis
                 # Runtimes take a Range's one-element vectors and a Pad's int32 axes; ONNX does not.
                 is_scalar = op.kind == "Range" and fact.size == 1
                 types[name] = type_proto(fact.dtype, [] if is_scalar else shape)

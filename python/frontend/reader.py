@@ -14,7 +14,14 @@ from onnx_ir.passes.common import InlinePass
 from kpad.converters.tensorflow import convert_tensorflow, is_tensorflow
 from kpad.errors import Error
 from kpad.frontend.constants import add_initializer
-from kpad.frontend.graphs import Names, first_line, node_error, replace_outputs, subgraphs
+from kpad.frontend.graphs import (
+    Names,
+    first_line,
+    node_error,
+    replace_outputs,
+    root_cause,
+    subgraphs,
+)
 from kpad.frontend.inputs import check_inputs
 from kpad.frontend.limits import MAX_NESTING, MAX_NODES, TOO_DEEP, check_size, node_lists
 from kpad.frontend.opsets import OLDEST_OPSET, is_upgradable, upgrade
@@ -117,9 +124,12 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 def _convert(proto: onnx.ModelProto, path: Path | None) -> onnx_ir.Model:
     _check_header(proto)
+    _check_readable(proto)
     try:
         model = onnx_ir.from_proto(proto)
     except (onnx_ir.serde.SerdeError, ValueError, TypeError) as error:
+        if isinstance(root_cause(error), NotImplementedError):
+            raise Error("it holds maps or sparse tensors, which are not supported") from error
         raise Error(f"not a valid ONNX model: {first_line(error)}") from error
     graph = model.graph
     if "ai.onnx" in model.opset_imports:
@@ -190,6 +200,25 @@ def _check_header(proto: onnx.ModelProto) -> None:
                 raise Error(
                     f"tensor '{tensor.name}': its external data has the {entry.key} {entry.value!r}"
                 )
+
+
+def _check_readable(proto: onnx.ModelProto) -> None:
+    """Refuses what is valid ONNX, but cannot even be read into a graph."""
+    graph = proto.graph
+    roles = {"input": graph.input, "output": graph.output, "value": graph.value_info}
+    for role, values in roles.items():
+        for value in values:
+            if kind := _unreadable_kind(value.type):
+                makers = (node.op_type for node in graph.node if value.name in node.output)
+                advice = "; export it without ZipMap" if "ZipMap" in makers else ""
+                raise Error(f"{role} '{value.name}' holds {kind}, which are not supported{advice}")
+
+
+def _unreadable_kind(declared: onnx.TypeProto) -> str | None:
+    field = declared.WhichOneof("value")
+    if field in ("sequence_type", "optional_type"):
+        return _unreadable_kind(getattr(declared, field).elem_type)
+    return {"map_type": "maps", "sparse_tensor_type": "sparse tensors"}.get(field or "")
 
 
 def _names_in(proto: onnx.ModelProto) -> Iterator[str | bytes]:

@@ -206,6 +206,12 @@ def _resize(op: Op) -> list[Shape]:
     return [tuple(size for size, _ in geometry.resize_axes(op))]
 
 
+@_rule("STFT")
+def _stft(op: Op) -> list[Shape]:
+    count, length = geometry.stft_frames(op)
+    return [(op.shape()[0], count, length // 2 + 1 if op.attr("onesided", 1) else length, 2)]
+
+
 @_rule("DepthToSpace")
 def _depth_to_space(op: Op) -> list[Shape]:
     (batch, depth, height, width), block = op.shape(), op.attr("blocksize")

@@ -20,11 +20,11 @@ from kpad.frontend.facts import (
     UnknownInput,
     Unsupported,
     fact_of,
-    long_sizes_of,
     refusal_of,
 )
 from kpad.frontend.graphs import describe, is_used, kind_of, subgraphs
 from kpad.frontend.least_sizes import least_sizes_of
+from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.frontend.ordering import order_for_memory
 from kpad.frontend.simplifier import simplify
 from kpad.ir.ops import find_ops
@@ -35,6 +35,7 @@ from kpad.lowering.refusals import list_refusals
 from kpad.lowering.rules import CONTAINERS, RULES, Call, is_known_kind
 from kpad.lowering.scalars import INDEX, SUPPORTED
 from kpad.lowering.signature import ENTRY, signature_of
+from kpad.lowering.size_checks import check_sizes
 from kpad.lowering.tensors import Tensor, filled, natural, tensor_type
 from kpad.program import Signature
 from kpad.symbolic import symbol
@@ -238,13 +239,7 @@ class _GraphLowering:
         for fact in facts:
             if fact.dtype not in SUPPORTED and fact.dtype is not None:
                 raise Unsupported(f"the type {fact.dtype} is not supported")
-        for name, size in long_sizes_of(node).items():
-            if sizes.are_bound([size]):
-                sizes.require_at_most(0, size, "its input is too small")
-                sizes.bind(name, sizes.value(size))
-        for fact in facts:
-            for axis, dim in enumerate(fact.shape or ()):
-                sizes.require_at_most(0, dim, f"its input is too small on axis {axis}")
+        check_sizes(sizes, op, facts)
         results: Tensor | Sequence[Tensor]
         if (
             all(fact.size == 0 and sizes.are_bound(fact.shape or ()) for fact in facts)
@@ -273,7 +268,7 @@ class _GraphLowering:
                 numbers = views.reshape(b, self.tensor(value), [len(parts)])
                 element = b.read(numbers, [b.sizes.scalar(offset)])
                 # The bound keeps "to the end" from overflowing the arithmetic on sizes.
-                number = element.to(INDEX).clamp(-(2**48), 2**48)
+                number = element.to(INDEX).clamp(-MAX_ELEMENTS, MAX_ELEMENTS)
                 b.sizes.bind(above, number.max(0).value)
                 b.sizes.bind(below, (-number).max(0).value)
 
@@ -284,6 +279,7 @@ class _GraphLowering:
         for name, dim in zip(shape, result.shape, strict=True):
             if sizes.is_unbound(name):
                 sizes.bind(name, sizes.value(dim))
+        sizes.require_countable(shape)
         self._tensors[value] = views.retype(self.builder, result, shape)
         self.bind_parts(value)
 

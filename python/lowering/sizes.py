@@ -1,15 +1,20 @@
 """The run-time values of dynamic sizes, and the checks on them."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from iree.compiler import ir
 from iree.compiler.dialects import cf, tensor
 
-from kpad.errors import Error
+from kpad.frontend.graphs import NodeError
+from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.ir.arithmetic import emit_dim, index_constant
 from kpad.lowering.scalars import INDEX, Scalar
-from kpad.symbolic import Dim, as_atom, is_at_most, symbols_of
+from kpad.symbolic import Dim, as_atom, from_terms, is_at_most, is_nonnegative, symbols_of, terms_of
+
+_MAX_TERM = 1 << 60  # of a formula for a size, before a division brings it down
+_TOO_LARGE = f"a tensor would be too large; the limit is {MAX_ELEMENTS} elements"
 
 
 class Sizes:
@@ -25,6 +30,7 @@ class Sizes:
         self._symbols: dict[str, ir.Value] = {}
         self._late: set[str] = set()
         self._checked: set[Hashable] = set()
+        self._bounds: dict[tuple[Dim, ...], int] = {}  # of products of dynamic sizes; exclusive
 
     def is_unbound(self, dim: Dim) -> bool:
         atom = as_atom(dim)
@@ -45,6 +51,9 @@ class Sizes:
                 position = self.value(axis)
                 with self._place():
                     self._symbols[str(dim)] = tensor.dim(argument, position)
+        if 0 not in shape:  # it is in memory
+            factors, bound = _as_bounded_product(shape)
+            self._bounds[factors] = min(bound, self._bounds.get(factors, bound))
 
     def value(self, dim: Dim) -> ir.Value:
         if dim not in self._values:
@@ -73,6 +82,36 @@ class Sizes:
             key = ("broadcast", size, full)
             self._require(key, (size, full), lambda a, b: a.equals(b) | a.equals(1), cause)
 
+    def require_countable(self, shape: Sequence[Dim]) -> None:
+        """Keeps a tensor's sizes, and its number of bytes, from wrapping around."""
+        if self.are_bound(shape):
+            for dim in shape:
+                self._require_small_terms(dim)
+            self._require_product_below(*_as_bounded_product(shape))
+
+    def _require_small_terms(self, dim: Dim) -> None:
+        if isinstance(dim, int) or ("terms", dim) in self._checked:
+            return
+        self._checked.add(("terms", dim))
+        for atoms, factor in terms_of(dim):
+            for argument in (argument for atom in atoms for argument in atom.args):
+                self._require_small_terms(argument)
+            if len(atoms) > 1 or (atoms and abs(factor) > _MAX_TERM // MAX_ELEMENTS):
+                factors = tuple(from_terms([((atom,), 1)]) for atom in atoms)
+                self._require_product_below(factors, _MAX_TERM // abs(factor))
+
+    def _require_product_below(self, factors: tuple[Dim, ...], bound: int) -> None:
+        """Divides where a product could wrap. A factor of 0 counts as 1, as in NumPy."""
+        if not factors or self._bounds.get(factors, bound + 1) <= bound:
+            return
+        self._bounds[factors] = bound
+        values = [Scalar(self.value(dim), INDEX) for dim in factors]
+        with self._place(*factors):
+            room = self.scalar(max(bound - 1, 0))
+            for dim, value in zip(factors, values, strict=True):
+                room = room / (value if is_nonnegative(dim) else value.max(-value)).max(1)
+            cf.AssertOp((room > 0).value, f"{self.subject}: {_TOO_LARGE}")
+
     def _require(
         self,
         key: Hashable,
@@ -81,7 +120,7 @@ class Sizes:
         cause: str,
     ) -> None:
         if not symbols_of(*dims):
-            raise Error(f"{self.subject}: {cause} (the sizes are {dims[0]} and {dims[1]})")
+            raise NodeError(f"{self.subject}: {cause} (the sizes are {dims[0]} and {dims[1]})")
         if key not in self._checked:
             self._checked.add(key)
             operands = [Scalar(self.value(dim), INDEX) for dim in dims]
@@ -97,12 +136,14 @@ class Sizes:
         outer = self.here, self._top, self._values, self._symbols, self._checked
         self.here, self._top = ir.InsertionPoint(block), None
         self._values, self._symbols = dict(self._values), dict(self._symbols)
-        self._checked = set(self._checked)
+        self._checked, outer_bounds = set(self._checked), self._bounds
+        self._bounds = dict(outer_bounds)
         try:
             with self.here:
                 yield
         finally:
             self.here, self._top, self._values, self._symbols, self._checked = outer
+            self._bounds = outer_bounds
 
     @contextmanager
     def inside(self, op: ir.OpView, block: ir.Block) -> Iterator[None]:
@@ -113,3 +154,10 @@ class Sizes:
                 yield
         finally:
             self.here = outer
+
+
+def _as_bounded_product(shape: Sequence[Dim]) -> tuple[tuple[Dim, ...], int]:
+    """The dynamic sizes, and what their product must stay below."""
+    static = math.prod(max(dim, 1) for dim in shape if isinstance(dim, int))
+    dynamic = sorted((dim for dim in shape if not isinstance(dim, int)), key=str)
+    return tuple(dynamic), MAX_ELEMENTS // static
