@@ -18,13 +18,12 @@ from kpad.explain.table import table_of
 from kpad.passes.base import Compilation
 from kpad.passes.notes import recorded_fusions
 from kpad.pipelines import Module, parse
-from kpad.pipelines.bytecode import compile_with_iree
+from kpad.pipelines.bytecode import compile_to_stream
 from kpad.pipelines.named import generation_passes
+from kpad.pipelines.stream_phase import OWN_BINDINGS
 from kpad.program import input_dim_name
 from kpad.runtime.artifact import Artifact
 
-# Bindings are otherwise merged, which hides the buffers in them but does not move any.
-_STREAM_FLAGS = ("--compile-to=stream", "--iree-scheduling-optimize-bindings=false")
 _TEXT_WIDTH = 120
 
 
@@ -68,7 +67,8 @@ def explain(
     }
     resolved = parse(program.resolved_ir, name).operation
     generated = Module(resolved, name, Compilation(program.weights)).run(*generation_passes())
-    stream = compile_with_iree(generated.operation, program.described(), *_STREAM_FLAGS)
+    # Bindings are otherwise merged, which hides the buffers in them but does not move any.
+    stream = compile_to_stream(generated.operation, program.described(), OWN_BINDINGS)
     weight_bytes = sum(data.size for data in artifact.weight_bytes.values())
     with resolved.context, resolved.location:
         reader = DispatchReader(resolved, entry, generated.compilation.dispatches, sizes)

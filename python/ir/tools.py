@@ -5,7 +5,9 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from io import BytesIO
 
+from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from kpad.errors import Error
@@ -19,9 +21,21 @@ _SHOWN_COLUMNS = 400
 
 def run_iree_compile(mlir: str | bytes, flags: Sequence[str]) -> bytes:
     source = mlir.encode() if isinstance(mlir, str) else mlir
-    arguments = [*_KEEP_PRECISION, *flags]
+    return _run("iree-compile", source, [*_KEEP_PRECISION, *flags])
+
+
+def run_iree_opt(source: bytes, flags: Sequence[str]) -> bytes:
+    return _run("iree-opt", source, flags)
+
+
+def bytecode_of(module: ir.Operation) -> bytes:
+    module.write_bytecode(stream := BytesIO())
+    return stream.getvalue()
+
+
+def _run(tool: str, source: bytes, arguments: Sequence[str]) -> bytes:
     done = subprocess.run(
-        [find_tool("iree-compile"), "-", *arguments],
+        [find_tool(tool), "-", *arguments],
         input=source,
         capture_output=True,
         check=False,
@@ -32,7 +46,7 @@ def run_iree_compile(mlir: str | bytes, flags: Sequence[str]) -> bytes:
     fatal = [line[:_SHOWN_COLUMNS] for line in lines if line.startswith(_FATAL)]
     if done.returncode < 0 or fatal:
         cause = fatal[0] if fatal else _signal_name(-done.returncode)
-        raise Error(f"IREE's compiler crashed ({cause}); {_reproducer(source, arguments)}")
+        raise Error(f"IREE's compiler crashed ({cause}); {_reproducer(tool, source, arguments)}")
     shown = ([line for line in lines if "error:" in line] or lines)[:_SHOWN_LINES]
     raise Error("\n  ".join(["IREE could not compile it:", *(s[:_SHOWN_COLUMNS] for s in shown)]))
 
@@ -41,7 +55,7 @@ def _signal_name(number: int) -> str:
     return {known.value: known.name for known in signal.Signals}.get(number, f"signal {number}")
 
 
-def _reproducer(source: bytes, arguments: Sequence[str]) -> str:
+def _reproducer(tool: str, source: bytes, arguments: Sequence[str]) -> str:
     """The command that repeats the crash, on a file that is kept."""
     try:
         with tempfile.NamedTemporaryFile(
@@ -50,4 +64,4 @@ def _reproducer(source: bytes, arguments: Sequence[str]) -> str:
             file.write(source)
     except OSError as failure:
         return f"its input could not be saved: {failure.strerror}"
-    return f"to reproduce: {shlex.join(['iree-compile', file.name, *arguments])}"
+    return f"to reproduce: {shlex.join([tool, file.name, *arguments])}"

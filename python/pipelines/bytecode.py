@@ -1,22 +1,37 @@
 """Runs IREE's compiler on a module that has kpad's kernels in it."""
 
-from io import BytesIO
-
 from iree.compiler import ir
 
 from kpad.ir.ops import body_of, find_ops, ops_of
+from kpad.ir.tools import bytecode_of as bytecode_of
 from kpad.ir.tools import run_iree_compile
-from kpad.pipelines.branches import with_plain_branches
+from kpad.pipelines.branches import has_branches, with_plain_branches
+from kpad.pipelines.stream_phase import AFFINITY_ROUNDS, run_stream_phase
 from kpad.targets import Target
 
 # Evaluating constants would start a second compiler, for what kpad has folded already.
-_FLAGS = ("--iree-opt-const-eval=false",)
-_PHASE = "executable-configurations"
+_FLAGS = ("--iree-opt-const-eval=false", AFFINITY_ROUNDS)
+_AS_MLIR = "--emit-mlir-bytecode"
 _OWNER = "kpad.owner"
 
 
 def compile_with_iree(module: ir.Operation, target: Target, *flags: str) -> bytes:
+    is_resumed = any(flag.startswith("--compile-from=") for flag in flags)
+    if is_resumed or not has_branches(module):
+        return _compile(bytecode_of(module), target, *flags)
+    return _compile(compile_to_stream(module, target), target, "--compile-from=stream", *flags)
+
+
+def compile_to_stream(module: ir.Operation, target: Target, *flags: str) -> bytes:
+    """The MLIR bytecode at the end of IREE's stream phase, which plans memory."""
+    if not has_branches(module):
+        return _compile(bytecode_of(module), target, "--compile-to=stream", _AS_MLIR, *flags)
     source = bytecode_of(with_plain_branches(module))
+    flow = _compile(source, target, "--compile-to=flow", _AS_MLIR, *flags)
+    return run_stream_phase(flow, [*target.flags, *flags])
+
+
+def _compile(source: bytes, target: Target, *flags: str) -> bytes:
     return run_iree_compile(source, [*target.flags, *_FLAGS, *flags])
 
 
@@ -29,9 +44,12 @@ def compile_to_bytecode(module: ir.Operation, target: Target, *last_flags: str) 
     held = _take_bodies(module)
     if not held:
         return compile_with_iree(module, target, *last_flags)
-    planned = ir.Module.parse(
-        compile_with_iree(module, target, f"--compile-to={_PHASE}", "--emit-mlir-bytecode")
-    )
+    if has_branches(module):  # its stream phase ends a process anyway
+        phase, bytecode = "stream", compile_to_stream(module, target)
+    else:
+        phase = "executable-configurations"
+        bytecode = compile_with_iree(module, target, f"--compile-to={phase}", _AS_MLIR)
+    planned = ir.Module.parse(bytecode)
     for inner in find_ops(planned.operation, "builtin.module")[1:]:
         stand_ins = [op for op in ops_of(body_of(inner)) if _OWNER in op.attributes]
         for function in (
@@ -40,7 +58,7 @@ def compile_to_bytecode(module: ir.Operation, target: Target, *last_flags: str) 
             function.move_before(stand_ins[0])
         for stand_in in stand_ins:
             stand_in.erase()
-    return compile_with_iree(planned.operation, target, f"--compile-from={_PHASE}", *last_flags)
+    return compile_with_iree(planned.operation, target, f"--compile-from={phase}", *last_flags)
 
 
 def _take_bodies(module: ir.Operation) -> dict[str, ir.Module]:
@@ -71,8 +89,3 @@ def _take_bodies(module: ir.Operation) -> dict[str, ir.Module]:
             shelf.body.append(function)
         held[owner.value] = shelf
     return held
-
-
-def bytecode_of(module: ir.Operation) -> bytes:
-    module.write_bytecode(stream := BytesIO())
-    return stream.getvalue()

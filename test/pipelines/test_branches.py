@@ -1,0 +1,159 @@
+"""Loops and conditionals on the host, where IREE's own pipeline goes wrong or gives up."""
+
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from c_programs import run_in_c
+from onnx_text import check, inputs_for, parse
+from support import assert_close, run_onnxruntime
+
+import kpad
+from kpad.api import compile_artifact
+from kpad.emit import vmfb
+from kpad.explain import explain
+from kpad.runtime.native import tool
+
+# The first loop's stack lies behind `h` in one buffer, at an offset that depends on two dims.
+CARRIED_STACK = """float[N,S] x => float[?,?,?] y, float[?,?] h {
+    h = Relu(x)
+    last, stack = Loop(2, "", h) <body = first (int64 i, bool c, float[] a)
+        => (bool d, float[] b, float[] row) { d = Identity(c) b = Tanh(a) row = Neg(b) }>
+    y = Loop(2, "", stack) <body = second (int64 j, bool e, float[] u)
+        => (bool f, float[] v) { f = Identity(e) v = Sigmoid(u) }>
+}"""
+
+
+def test_a_loop_carries_an_earlier_loops_stack():
+    check(parse(CARRIED_STACK), {}, {"N": 1, "S": 1}, {"N": 7, "S": 13})
+
+
+def test_a_loop_carries_two_results_of_one_buffer():
+    text = """float[N,S] x, int64 n => float[?,?] y, float[?,?] z {
+        y, z = Loop(n, "", x, x) <body = step (int64 i, bool c, float[] p, float[] q)
+            => (bool d, float[] r, float[] s) {
+                d = Identity(c) r = Softmax(q) t = Softmax <axis = 0> (p) s = Sub(t, q) }>
+    }"""
+    check(parse(text), {"n": 3}, {"n": 0})
+
+
+def test_a_module_for_irees_tools(tmp_path):
+    model = parse(CARRIED_STACK)
+    vmfb.write_module(compile_artifact(model), tmp_path)
+    feeds = inputs_for(model)
+    np.save(tmp_path / "x.npy", feeds["x"])
+    words = [f"--module={vmfb.MODULE}", "--function=main", "--device=local-sync", "--input=@x.npy"]
+    words += ["--output=@y.npy", "--output=@h.npy"]
+    subprocess.run([tool("iree-run-module"), *words], cwd=tmp_path, check=True)
+    assert_close(
+        [np.load(tmp_path / f"{name}.npy") for name in "yh"], run_onnxruntime(model, feeds)
+    )
+
+
+def lstm_chain(count, steps):
+    layers = "".join(
+        f'y{n} = LSTM <hidden_size = 2, direction = "bidirectional"> (x{n}, W, R) '
+        f"x{n + 1} = ReduceSum <keepdims = 0> (y{n}, [1]) "
+        for n in range(count)
+    )
+    return parse(f"float[{steps},1,2] x0, float[2,8,2] W, float[2,8,2] R {{ {layers} }}")
+
+
+def test_a_chain_of_lstms():
+    check(lstm_chain(6, "S"), tolerance=1e-4)
+
+
+def test_a_chain_of_lstms_is_explained_and_runs_in_c(tmp_path):
+    model = lstm_chain(4, 3)
+    onnx.save(model, tmp_path / "chain.onnx")
+    artifact, feeds = compile_artifact(tmp_path / "chain.onnx"), inputs_for(model)
+    assert explain(artifact, "chain").dispatches
+    assert_close(run_in_c(artifact, tmp_path)(feeds), run_onnxruntime(model, feeds))
+
+
+def test_a_chain_of_loops_and_ifs():
+    links = "".join(
+        f"""y{n} = Loop(n, "", x{n}) <body = step (int64 i{n}, bool c{n}, float[] p{n})
+            => (bool d{n}, float[] q{n}) {{ d{n} = Identity(c{n}) q{n} = Sin(p{n}) }}>
+        k{n} = Greater(n, {n % 4})
+        x{n + 1} = If(k{n}) <then_branch = yes () => (float[] t{n}) {{ t{n} = Add(y{n}, x0) }},
+            else_branch = no () => (float[] e{n}) {{ e{n} = Identity(y{n}) }}> """
+        for n in range(35)
+    )
+    check(parse(f"float[N,S] x0, int64 n => float[?,?] x35 {{ {links} }}"), {"n": 2}, {"n": 0})
+
+
+MLIR = """
+!t = tensor<?x?xf32>
+#each = affine_map<(i, j) -> (i, j)>
+{dialect}.func public @main(%x: !t, %count: tensor<i32>) -> (!t, !t) {{
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %number = tensor.extract %count[] : tensor<i32>
+  %n = arith.index_cast %number : i32 to index
+  %some = arith.cmpi sgt, %n, %c0 : index
+  %a = math.tanh %x : !t
+  %b = linalg.generic {{indexing_maps = [#each, #each], iterator_types = ["parallel", "parallel"]}}
+      ins(%x : !t) outs(%x : !t) {{
+  ^bb0(%in: f32, %out: f32):
+    %cube = scf.for %k = %c0 to %n step %c1 iter_args(%so_far = %in) -> f32 {{
+      %next = arith.mulf %so_far, %in : f32
+      scf.yield %next : f32
+    }}
+    linalg.yield %cube : f32
+  }} -> !t
+  {code}
+  {dialect}.return %y, %a : !t, !t
+}}
+"""
+FOR = """%y, %z = scf.for %i = %c0 to %n step %c1 iter_args(%p = %b, %q = %a) -> (!t, !t) {
+    %r = arith.subf %p, %q : !t
+    scf.yield %r, %p : !t, !t
+  }"""
+WHILE = """%j, %y = scf.while (%i = %c0, %p = %b) : (index, !t) -> (index, !t) {
+    %more = arith.cmpi slt, %i, %n : index
+    scf.condition(%more) %i, %p : index, !t
+  } do {
+  ^bb0(%i: index, %p: !t):
+    %r = arith.subf %p, %a : !t
+    %next = arith.addi %i, %c1 : index
+    scf.yield %next, %r : index, !t
+  }"""
+IF = """%y = scf.if %some -> !t {
+    scf.yield %b : !t
+  } else {
+    %r = arith.subf %a, %b : !t
+    scf.yield %r : !t
+  }"""
+SWITCH = """%y = scf.index_switch %n -> !t
+  case 0 {
+    %r = arith.subf %a, %b : !t
+    scf.yield %r : !t
+  }
+  default {
+    scf.yield %b : !t
+  }"""
+SELECT = """%c = arith.select %some, %b, %a : !t
+  %y = arith.negf %c : !t"""
+
+
+@pytest.mark.parametrize(
+    ("dialect", "code", "after_none", "after_two"),
+    [
+        ("func", FOR, lambda a, b: b, lambda a, b: -a),
+        ("util", FOR, lambda a, b: b, lambda a, b: -a),
+        ("func", WHILE, lambda a, b: b, lambda a, b: b - 2 * a),
+        ("func", IF, lambda a, b: a - b, lambda a, b: b),
+        ("func", SWITCH, lambda a, b: a - b, lambda a, b: b),
+        ("func", SELECT, lambda a, b: -a, lambda a, b: -b),
+    ],
+    ids=["for", "for in util.func", "while", "if", "switch", "select"],
+)
+def test_mlir_input(tmp_path, dialect, code, after_none, after_two):
+    (tmp_path / "m.mlir").write_text(MLIR.format(dialect=dialect, code=code))
+    model = kpad.compile(tmp_path / "m.mlir", threads=1)
+    x = np.random.default_rng(0).standard_normal((3, 7), "f")
+    for count, expected in ((0, after_none), (2, after_two)):
+        outputs = model.run(None, {"arg0": x, "arg1": np.array(count, np.int32)})
+        assert_close(outputs, [expected(np.tanh(x), x ** (count + 1)), np.tanh(x)])
