@@ -5,9 +5,12 @@ from typing import Any
 import onnx
 import onnx_ir
 
-from kpad.frontend.facts import Op, Unsupported
+from kpad.frontend.facts import Op, Unsupported, fact_of
 from kpad.frontend.graphs import Names, redirect_uses, replace_outputs
+from kpad.frontend.nodes import NARROW_FLOATS
 from kpad.frontend.reader import inline_functions
+
+_WITHOUT_ARITHMETIC = ("Bernoulli", "CastLike", "CenterCropPad", "Pack", "SequenceMap", "Unpack")
 
 
 def schema_of(node: onnx_ir.Node, model: onnx_ir.Model) -> onnx.defs.OpSchema | None:
@@ -23,15 +26,19 @@ def type_proto(dtype: onnx_ir.DataType | None, shape: list[int | str] | None) ->
 
 
 def body_of(op: Op, model: onnx_ir.Model) -> onnx_ir.Graph | None:
-    """A graph that computes the node, with one input for each that the node has, absent or not."""
+    """A graph that computes the node, with one input for each that the node has, absent or not.
+
+    A standard op on narrow floats computes in float32, and rounds each result once.
+    """
     node = op.node
     attributes = dict(node.attributes)
     functions = list(model.functions.values())
+    widened = _widened_inputs(op, model)
     if node.op_identifier() not in model.functions:
         schema = schema_of(node, model)
         if schema is None:
             return None
-        function = _standard_function(op, schema, model.opset_imports[""])
+        function = _standard_function(op, schema, model.opset_imports[""], widened)
         if function is None:
             return None
         function.opset_imports.update(model.opset_imports)
@@ -43,21 +50,40 @@ def body_of(op: Op, model: onnx_ir.Model) -> onnx_ir.Graph | None:
                 attributes[name] = onnx_ir.serde.deserialize_attribute(declared.default_value)
     called = model.functions.get(node.op_identifier()) or functions[0]
     inputs = [onnx_ir.Value(name=f"input{position}") for position in range(len(node.inputs))]
+    before = {position: _cast(inputs[position], onnx_ir.DataType.FLOAT) for position in widened}
+    arguments = [before[i].outputs[0] if i in before else value for i, value in enumerate(inputs)]
     call = onnx_ir.Node(
         called.domain,
         called.name,
-        [value if op.has(position) else None for position, value in enumerate(inputs)],
+        [value if op.has(position) else None for position, value in enumerate(arguments)],
         list(attributes.values()),
         overload=called.overload,
         num_outputs=len(called.outputs),
     )
     imports = {**model.opset_imports, called.domain: model.opset_imports.get(called.domain, 1)}
-    graph = onnx_ir.Graph(inputs, call.outputs, nodes=[call], opset_imports=imports)
+    nodes, outputs = [*before.values(), call], list(call.outputs)
+    for position, value in enumerate(node.outputs if widened else ()):
+        if (dtype := fact_of(value).dtype) in NARROW_FLOATS:
+            nodes.append(_cast(outputs[position], dtype))
+            outputs[position] = nodes[-1].outputs[0]
+    graph = onnx_ir.Graph(inputs, outputs, nodes=nodes, opset_imports=imports)
     inline_functions(onnx_ir.Model(graph, ir_version=model.ir_version, functions=functions))
     return graph
 
 
-def _standard_function(op: Op, schema: Any, opset: int) -> onnx_ir.Function | None:
+def _widened_inputs(op: Op, model: onnx_ir.Model) -> list[int]:
+    if op.kind in _WITHOUT_ARITHMETIC or op.node.op_identifier() in model.functions:
+        return []
+    return [i for i, fact in enumerate(op.facts) if fact and fact.dtype in NARROW_FLOATS]
+
+
+def _cast(value: onnx_ir.Value, dtype: onnx_ir.DataType) -> onnx_ir.Node:
+    return onnx_ir.node("Cast", [value], {"to": dtype})
+
+
+def _standard_function(
+    op: Op, schema: Any, opset: int, widened: list[int]
+) -> onnx_ir.Function | None:
     """`schema` is untyped because ONNX's stubs leave out most of the function interface."""
     fixed = [v for v in schema.function_opset_versions if v <= opset]
     varying = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
@@ -66,6 +92,8 @@ def _standard_function(op: Op, schema: Any, opset: int) -> onnx_ir.Function | No
             onnx.TypeProto() if fact is None else type_proto(fact.dtype, _plain(fact.shape))
             for fact in op.facts
         ]
+        for position in widened:
+            types[position].tensor_type.elem_type = onnx.TensorProto.FLOAT
         data = schema.get_context_dependent_function_with_opset_version(
             max(varying),
             _with_plain_names(op.node).SerializeToString(),

@@ -5,12 +5,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir
-from onnx_ir import Value
+from onnx_ir import DataType, Value
 
 from kpad.frontend.graphs import Names
 
 # A number stands for a constant of the type of the node's first value, and a list for int64s.
 Operand: TypeAlias = Value | float | list[int] | None
+NARROW_FLOATS = (DataType.FLOAT16, DataType.BFLOAT16)  # these compute in float32
 
 
 class Nodes:

@@ -5,9 +5,11 @@ from kpad.frontend.definitions import (  # noqa: F401
     containers,
     contrib,
     diffusion,
+    grouped_queries,
     optimizers,
     preprocessing,
     quantized,
+    rotary,
 )
 from kpad.frontend.definitions.builder import DEFINITIONS, apply_definition
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from onnx_ir import DataType, Value
 
-from kpad.frontend.definitions.builder import Definition, defines
+from kpad.frontend.definitions.builder import Definition, computes
 from kpad.frontend.facts import Unsupported
 
 WINDOW_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
@@ -26,27 +26,27 @@ _ACTIVATIONS = {
 }
 
 
-@defines("Gelu", "BiasGelu")
+@computes("Gelu", "BiasGelu")
 def _gelu(g: Definition) -> Value:
     return g.Gelu(g.plus(g[0], g.optional(1)))
 
 
-@defines("FastGelu")
+@computes("FastGelu")
 def _fast_gelu(g: Definition) -> Value:
     return g.Gelu(g.plus(g[0], g.optional(1)), approximate="tanh")
 
 
-@defines("GemmFastGelu")
+@computes("GemmFastGelu")
 def _gemm_fast_gelu(g: Definition) -> Value:
     return g.Gelu(g.plus(g.MatMul(g[0], g[1]), g.optional(2)), approximate="tanh")
 
 
-@defines("QuickGelu")
+@computes("QuickGelu")
 def _quick_gelu(g: Definition) -> Value:
     return g.Mul(g[0], g.Sigmoid(g.Mul(g[0], g.attr("alpha", 1.702))))
 
 
-@defines("FusedMatMul", "TransposeMatMul")
+@computes("FusedMatMul", "TransposeMatMul")
 def _fused_matmul(g: Definition) -> Value:
     def operand(position: int, side: str) -> Value:
         axes = list(range(len(g.op.shape(position))))
@@ -73,21 +73,21 @@ def _activate(g: Definition, x: Value, settings: dict[str, float]) -> Value:
     return g.node(name, [x], settings)[0]
 
 
-@defines("FusedGemm")
+@computes("FusedGemm")
 def _fused_gemm(g: Definition) -> Value:
     own = {name: g.attr(name) for name in ("alpha", "beta", "transA", "transB")}
     settings = {name: g.attr(f"activation_{name}") for name in _activation_parameters(g)}
     return _activate(g, g.Gemm(g[0], g[1], g.optional(2), **own), settings)
 
 
-@defines("FusedConv")
+@computes("FusedConv")
 def _fused_conv(g: Definition) -> Value:
     result = g.Conv(g[0], g[1], g.optional(2), **{name: g.attr(name) for name in WINDOW_ATTRIBUTES})
     settings = dict(zip(_activation_parameters(g), g.attr("activation_params", ()), strict=False))
     return _activate(g, g.plus(result, g.optional(3)), settings)
 
 
-@defines("SkipLayerNormalization")
+@computes("SkipLayerNormalization")
 def _skip_layer_norm(g: Definition) -> list[Value | None]:
     total = g.Add(g.plus(g[0], g.optional(4)), g[1])
     epsilon = g.attr("epsilon", 1e-12)
@@ -95,25 +95,24 @@ def _skip_layer_norm(g: Definition) -> list[Value | None]:
 
 
 def _rms_norm(g: Definition, x: Value, scale: Value, axes: Sequence[int], epsilon: float) -> Value:
-    wide = x if g.op.fact(0).dtype == DataType.DOUBLE else g.Cast(x, to=DataType.FLOAT)
-    root = g.Sqrt(g.Add(g.ReduceMean(g.Mul(wide, wide), list(axes)), epsilon))
-    return g.Mul(g.CastLike(g.Div(wide, root), scale), scale)
+    root = g.Sqrt(g.Add(g.ReduceMean(g.Mul(x, x), list(axes)), epsilon))
+    return g.Mul(g.CastLike(g.Div(x, root), scale), scale)
 
 
-@defines("SimplifiedLayerNormalization", domain="")
+@computes("SimplifiedLayerNormalization", domain="", typed_as=1)
 def _simplified_layer_norm(g: Definition) -> Value:
     g.require_defaults(stash_type=1)
     axes = range(g.op.axis(g.attr("axis", -1)), len(g.op.shape()))
     return _rms_norm(g, g[0], g[1], axes, g.attr("epsilon", 1e-5))
 
 
-@defines("SkipSimplifiedLayerNormalization")
+@computes("SkipSimplifiedLayerNormalization")
 def _skip_simplified_layer_norm(g: Definition) -> list[Value | None]:
     total = g.Add(g.plus(g[0], g.optional(3)), g[1])
     return [_rms_norm(g, total, g[2], [-1], g.attr("epsilon", 1e-12)), None, None, total]
 
 
-@defines("EmbedLayerNormalization")
+@computes("EmbedLayerNormalization", typed_as=2, integers=[1])
 def _embed_layer_norm(g: Definition) -> list[Value]:
     g.attr("mask_index_type")  # it only says whether the second output is wanted
     return embed_and_normalize(g, g.optional(8), lambda _, stored: stored)
@@ -127,10 +126,10 @@ def embed_and_normalize(
     if positions is None:
         places = g.Slice(g[3], [0], g.Shape(ids, start=1), [0])
     else:
-        places = g.Gather(g[3], positions)
-    total = g.Add(decode(2, g.Gather(g[2], ids)), decode(3, places))
+        places = g.rows(3, positions)
+    total = g.Add(decode(2, g.rows(2, ids)), decode(3, places))
     if g.optional(1) is not None:
-        total = g.Add(total, decode(4, g.Gather(g[4], g[1])))
+        total = g.Add(total, decode(4, g.rows(4, g[1])))
     if mask is None:
         lengths = g.Expand(g.constant(0, np.int32), g.Shape(ids, end=1))
     else:

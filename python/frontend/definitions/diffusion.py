@@ -2,31 +2,31 @@
 
 from onnx_ir import Value
 
-from kpad.frontend.definitions.builder import Definition, defines
+from kpad.frontend.definitions.builder import Definition, computes
 from kpad.frontend.definitions.contrib import WINDOW_ATTRIBUTES
 
 _CHANNELS_FIRST, _CHANNELS_LAST = [0, 3, 1, 2], [0, 2, 3, 1]
 
 
-@defines("BiasAdd")
+@computes("BiasAdd")
 def _bias_add(g: Definition) -> Value:
     return g.Add(g.Add(g[0], g[1]), g[2])
 
 
-@defines("BiasSplitGelu")
+@computes("BiasSplitGelu")
 def _bias_split_gelu(g: Definition) -> Value:
     left, right = g.node("Split", [g.Add(g[0], g[1])], {"axis": -1, "num_outputs": 2}, 2)
     return g.Mul(left, g.Gelu(right))
 
 
-@defines("NhwcConv")
+@computes("NhwcConv")
 def _convolution(g: Definition) -> Value:
     x, filters = (g.Transpose(g[i], perm=_CHANNELS_FIRST) for i in (0, 1))
     result = g.Conv(x, filters, g.optional(2), **{name: g.attr(name) for name in WINDOW_ATTRIBUTES})
     return g.Transpose(result, perm=_CHANNELS_LAST)
 
 
-@defines("GroupNorm", "SkipGroupNorm")
+@computes("GroupNorm", "SkipGroupNorm")
 def _group_norm(g: Definition) -> list[Value]:
     is_last, groups = g.attr("channels_last", 1), g.required("groups")
 

@@ -4,7 +4,7 @@ and experimental ones that left the standard after opset 9."""
 import numpy as np
 from onnx_ir import DataType, Value
 
-from kpad.frontend.definitions.builder import Definition, defines
+from kpad.frontend.definitions.builder import Definition, computes, defines
 
 _ML = "ai.onnx.ml"
 
@@ -27,12 +27,12 @@ def _scale_features(g: Definition) -> Value:
     return g.Mul(g.Sub(g.Cast(g[0], to=DataType.FLOAT), offset), scale)
 
 
-@defines("Affine", domain="")
+@computes("Affine", domain="")
 def _affine(g: Definition) -> Value:
     return g.Add(g.Mul(g[0], g.attr("alpha", 1.0)), g.attr("beta", 0.0))
 
 
-@defines("ImageScaler", domain="")
+@computes("ImageScaler", domain="")
 def _scale_image(g: Definition) -> Value:
     bias = g.constant(np.reshape(g.attr("bias", [0]), (-1, 1, 1)), np.float32)
     return g.Add(g.Mul(g[0], g.attr("scale", 1.0)), g.CastLike(bias, g[0]))

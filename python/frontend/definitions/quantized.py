@@ -1,10 +1,12 @@
 """The integer ops that ONNX Runtime's quantizer and optimizer write."""
 
+from typing import Any
+
 import numpy as np
 from onnx_ir import DataType, Value
 
 from kpad.frontend.definitions.attention import attention_of_projection
-from kpad.frontend.definitions.builder import Definition, defines
+from kpad.frontend.definitions.builder import Definition, computes, defines
 from kpad.frontend.definitions.contrib import embed_and_normalize
 from kpad.frontend.facts import Unsupported
 
@@ -22,6 +24,13 @@ def _quantized(g: Definition, x: Value, scale: int, like: int = 0) -> Value:
     return g.QuantizeLinear(x, g[scale], zero)
 
 
+def _shifted_and_rounded(g: Definition, x: Value, scale: int) -> Value:
+    """As `_quantized`, but the zero point comes before the rounding, and so decides a tie."""
+    zero = g.optional(scale + 1)
+    steps = g.plus(g.Div(x, g[scale]), zero and g.CastLike(zero, x))
+    return g.QuantizeLinear(steps, 1.0, g.CastLike(g.Constant(value_int=0), g[0]))
+
+
 @defines("QuantizeLinear", "DequantizeLinear")
 def _conversion(g: Definition) -> Value:
     return g.node(g.op.node.op_type, [g[0], g[1], g.optional(2)], {"axis": g.attr("axis")})[0]
@@ -34,7 +43,7 @@ def _dynamic_quantize_matmul(g: Definition) -> Value:
     return g.plus(_scaled(g, total, g.Mul(scale, g[2])), g.optional(4))
 
 
-@defines("MatMulIntegerToFloat")
+@computes("MatMulIntegerToFloat", typed_as=2)
 def _matmul_integer_to_float(g: Definition) -> Value:
     total = g.MatMulInteger(g[0], g[1], g.optional(4), g.optional(5))
     return g.plus(_scaled(g, total, g.Mul(g[2], g[3])), g.optional(6))
@@ -50,7 +59,7 @@ def _quantized_gemm(g: Definition) -> Value:
     return result if g.optional(7) is None else _quantized(g, result, 7)
 
 
-@defines("QAttention")
+@computes("QAttention", typed_as=2)
 def _quantized_attention(g: Definition) -> list[Value]:
     total = g.MatMulInteger(g[0], g[1], g.optional(6), g.optional(7))
     projected = g.Add(_scaled(g, total, g.Mul(g[3], g[4])), g[2])
@@ -60,30 +69,49 @@ def _quantized_attention(g: Definition) -> list[Value]:
 @defines("QLinearAdd", "QLinearMul")
 def _binary(g: Definition) -> Value:
     kind = g.op.node.op_type.removeprefix("QLinear")
-    return _quantized(g, g.node(kind, [_dequantized(g, 0), _dequantized(g, 3)], {})[0], 6)
+    [result] = g.node(kind, [_dequantized(g, 0), _dequantized(g, 3)], {})
+    return _shifted_and_rounded(g, result, 6)
 
 
-_UNARY = {
-    "QLinearAveragePool": (
-        "auto_pad",
-        "ceil_mode",
-        "count_include_pad",
-        "kernel_shape",
-        "pads",
-        "strides",
-    ),
-    "QLinearGlobalAveragePool": (),
-    "QLinearLeakyRelu": ("alpha",),
-    "QLinearSigmoid": (),
-}
+@defines("QLinearLeakyRelu")
+def _leaky_relu(g: Definition) -> Value:
+    return _quantized(g, g.LeakyRelu(_dequantized(g, 0), alpha=g.attr("alpha")), 3)
 
 
-@defines(*_UNARY)
-def _unary(g: Definition) -> Value:
-    g.require_defaults(channels_last=0)
-    name = g.op.node.op_type
-    settings = {key: g.attr(key) for key in _UNARY[name]}
-    return _quantized(g, g.node(name.removeprefix("QLinear"), [_dequantized(g, 0)], settings)[0], 3)
+@defines("QLinearSigmoid")
+def _sigmoid(g: Definition) -> Value:
+    return _quantized(g, g.Sigmoid(_dequantized(g, 0)), 3)
+
+
+@defines("QLinearAveragePool", "QLinearGlobalAveragePool")
+def _pool(g: Definition) -> Value:
+    x, rank, is_last = _dequantized(g, 0), len(g.op.shape()), g.attr("channels_last", 0)
+    if is_last:
+        x = g.Transpose(x, perm=[0, rank - 1, *range(1, rank - 1)])
+    window = None if g.op.node.op_type == "QLinearGlobalAveragePool" else _window(g)
+    image = g.op.shape()[1:-1] if is_last else g.op.shape()[2:]
+    is_unpadded = not any(g.attr("pads", ())) and not g.attr("auto_pad", "").startswith("SAME")
+    if window is None or (is_unpadded and tuple(window["kernel_shape"]) == image):
+        result = _quantized(g, g.GlobalAveragePool(x), 3)
+    else:
+        result = _shifted_and_rounded(g, g.AveragePool(x, **window), 3)
+    return g.Transpose(result, perm=[0, *range(2, rank), 1]) if is_last else result
+
+
+def _window(g: Definition) -> dict[str, Any]:
+    """AveragePool's attributes. Here count_include_pad also counts what lies past the padding, so
+    the padding grows to hold the windows that ceil_mode adds."""
+    names = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
+    given, sizes = {name: g.attr(name) for name in names}, g.required("kernel_shape")
+    is_same = (given["auto_pad"] or "").startswith("SAME")
+    if is_same or not (given["ceil_mode"] and given["count_include_pad"]):
+        return given
+    rank = len(sizes)
+    pads, strides = given["pads"] or [0] * 2 * rank, given["strides"] or [1] * rank
+    if (len(pads), len(strides)) != (2 * rank, rank):
+        raise g.op.error("its pads or strides do not fit its kernel_shape")
+    ends = [min(pads[rank + axis] + strides[axis], sizes[axis]) - 1 for axis in range(rank)]
+    return given | {"auto_pad": None, "ceil_mode": 0, "pads": [*pads[:rank], *ends]}
 
 
 @defines("QLinearWhere")
@@ -95,8 +123,11 @@ def _where(g: Definition) -> Value:
 def _softmax(g: Definition) -> Value:
     x, axis = _dequantized(g, 0), g.attr("axis", -1)
     if g.required("opset") >= 13:
-        return _quantized(g, g.Softmax(x, axis=axis), 3)
-    return _quantized(g, g.Reshape(g.Softmax(g.Flatten(x, axis=axis)), g.Shape(x)), 3)
+        weights = g.Softmax(x, axis=axis)
+    else:
+        weights = g.Reshape(g.Softmax(g.Flatten(x, axis=axis)), g.Shape(x))
+    levels = g.Floor(g.Reciprocal(g[3]))  # a weight of 1 is a whole number of steps
+    return g.QuantizeLinear(g.Mul(weights, levels), 1.0, g[4])
 
 
 @defines("QEmbedLayerNormalization")
