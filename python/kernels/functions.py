@@ -30,7 +30,13 @@ def exp(b: Arithmetic, x: ir.Value) -> ir.Value:
 
 
 def exp_of_nonpositive(b: Arithmetic, x: ir.Value) -> ir.Value:
-    """Gives exactly zero below -87.7."""
+    """The polynomial is scaled down and the power up, so that one product reaches subnormals."""
+    mantissa, rounded = _split_exp(b, b.at_least(x, -105.3), _ROUNDER + 25, 2.0**-25)
+    return b.multiply(mantissa, _power_of_two(b, b.convert("arith.bitcast", rounded, b.i32)))
+
+
+def exp_for_products(b: Arithmetic, x: ir.Value) -> ir.Value:
+    """Of a nonpositive x. It is zero below -87.7, as some CPUs multiply subnormals slowly."""
     mantissa, rounded = _split_exp(b, b.at_least(x, -88.0), _ROUNDER)
     return b.multiply(mantissa, _power_of_two(b, b.convert("arith.bitcast", rounded, b.i32)))
 
@@ -50,11 +56,13 @@ FUNCTIONS: dict[str, Callable[[Arithmetic, ir.Value], ir.Value]] = {
 }
 
 
-def _split_exp(b: Arithmetic, x: ir.Value, rounder: float) -> tuple[ir.Value, ir.Value]:
+def _split_exp(
+    b: Arithmetic, x: ir.Value, rounder: float, scale: float = 1
+) -> tuple[ir.Value, ir.Value]:
     rounded = b.fma(x, _LOG2_E, rounder)
     exponent = b.subtract(rounded, rounder)
     rest = b.fma(exponent, -_LN2_LOW, b.fma(exponent, -_LN2_HIGH, x))
-    return _polynomial(b, rest, (1.0, 1.0, *_EXP)), rounded
+    return _polynomial(b, rest, [scale * c for c in (1.0, 1.0, *_EXP)]), rounded
 
 
 def _power_of_two(b: Arithmetic, biased: ir.Value) -> ir.Value:

@@ -7,21 +7,20 @@ from iree.compiler.dialects import math
 
 from kpad.lowering.scalars import F64, I64, Scalar
 
-# ln 2 and pi/2 in pieces short enough that an integer times each is exact.
+# ln 2 in pieces short enough that an integer times each is exact.
 _LN2 = (0.693147180369123816490, 1.90821492927058770002e-10)
-_HALF_PI = (1.57079632673412561417, 6.07710050630396597660e-11, 2.02226624879595063154e-21)
 
 
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        result = result * x + coefficient
+        result = result.fma(x, coefficient)
     return result
 
 
 def _minus_product(x: Scalar, count: Scalar, pieces: Sequence[float]) -> Scalar:
     for piece in pieces:
-        x = Scalar(math.fma(count.value, x.like(-piece).value, x.value), F64)
+        x = count.fma(-piece, x)
     return x
 
 
@@ -30,7 +29,7 @@ def _power_of_two(exponent: Scalar) -> Scalar:
 
 
 def _expm1_near_zero(x: Scalar) -> Scalar:
-    return x * _polynomial(x, [1 / host.factorial(n) for n in range(1, 15)])
+    return x * polynomial(x, [1 / host.factorial(n) for n in range(1, 15)])
 
 
 def exp(x: Scalar) -> Scalar:
@@ -53,7 +52,7 @@ def log(x: Scalar) -> Scalar:
     mantissa = (bits - (exponent << 52)).bitcast(F64)
     count = is_tiny.select(exponent - 100, exponent).to(F64)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = ratio * _polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(12)])
+    series = ratio * polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(12)])
     result = count * _LN2[0] + (series + count * _LN2[1])
     special = x.equals(0).select(-host.inf, (x < 0).select(host.nan, x))
     return ((x > 0) & (x < host.inf)).select(result, special)
@@ -79,21 +78,8 @@ def erf(x: Scalar) -> Scalar:
     for depth in range(40, 0, -1):
         fraction = size + depth / 2 / fraction
     bell = exp(-square) * (1 / host.sqrt(host.pi))
-    near = bell * size * _polynomial(square, terms) * 2
+    near = bell * size * polynomial(square, terms) * 2
     return (size < 2.5).select(near, 1 - bell / fraction).copysign(x)
-
-
-def _sine(x: Scalar, quarter_turns: int) -> Scalar:
-    """NaN from 2**45 on, where three pieces of pi/2 no longer give the remainder."""
-    is_in_range = abs(x) < 2.0**45
-    count = (is_in_range.select(x, 0) * (2 / host.pi)).apply(math.roundeven)
-    rest = _minus_product(x, count, _HALF_PI)
-    square = rest * rest
-    odd = rest * _polynomial(square, [(-1) ** n / host.factorial(2 * n + 1) for n in range(10)])
-    even = _polynomial(square, [(-1) ** n / host.factorial(2 * n) for n in range(10)])
-    quadrant = count.to(I64) + quarter_turns
-    size = (quadrant & 1).equals(0).select(odd, even)
-    return is_in_range.select((quadrant & 2).equals(0).select(size, -size), host.nan)
 
 
 def atan(x: Scalar) -> Scalar:
@@ -101,20 +87,17 @@ def atan(x: Scalar) -> Scalar:
     tangent = is_large.select(1 / abs(x), abs(x))
     for _ in range(2):  # each halves the angle
         tangent = tangent / ((tangent * tangent + 1).apply(math.sqrt) + 1)
-    series = _polynomial(tangent * tangent, [4 * (-1) ** n / (2 * n + 1) for n in range(13)])
+    series = polynomial(tangent * tangent, [4 * (-1) ** n / (2 * n + 1) for n in range(13)])
     angle = tangent * series
     return is_large.select(host.pi / 2 - angle, angle).copysign(x)
 
 
 FUNCTIONS: dict[str, Callable[[Scalar], Scalar]] = {
     "atan": atan,
-    "cos": lambda x: _sine(x, 1),
     "erf": erf,
     "exp": exp,
     "expm1": expm1,
     "log": log,
     "log1p": log1p,
-    "sin": lambda x: _sine(x, 0),
-    "tan": lambda x: _sine(x, 0) / _sine(x, 1),
     "tanh": tanh,
 }

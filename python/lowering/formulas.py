@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import math
 from onnx_ir import DataType
 
-from kpad.lowering import doubles
+from kpad.lowering import doubles, sines
 from kpad.lowering.scalars import F64, I64, Scalar, extremes
 
 Function = Callable[[Scalar], Scalar]
@@ -26,11 +26,11 @@ def _in_f64(function: Function) -> Function:
 QUARTER_TURNS = "kpad.quarter_turns"
 
 
-def _marked_sine(name: str, quarter_turns: int) -> Function:
+def _marked_sine(quarter_turns: int) -> Function:
     """The mark lets a pass compute it otherwise, for a GPU that has no f64."""
 
     def sine(x: Scalar) -> Scalar:
-        result = _in_f64(doubles.FUNCTIONS[name])(x)
+        result = sines.sine(x, quarter_turns)
         i64 = ir.IntegerType.get_signless(64)
         result.value.owner.attributes[QUARTER_TURNS] = ir.IntegerAttr.get(i64, quarter_turns)
         return result
@@ -38,10 +38,18 @@ def _marked_sine(name: str, quarter_turns: int) -> Function:
     return sine
 
 
-exp, tanh, erf, log = map(_native, ("exp", "tanh", "erf", "log"))
+exp, tanh, erf = map(_native, ("exp", "tanh", "erf"))
 log1p, expm1 = _native("log1p"), _native("expm1")
-tan, atan = (_in_f64(doubles.FUNCTIONS[name]) for name in ("tan", "atan"))
-sin, cos = _marked_sine("sin", 0), _marked_sine("cos", 1)
+tan, atan = sines.tangent, _in_f64(doubles.FUNCTIONS["atan"])
+sin, cos = _marked_sine(0), _marked_sine(1)
+
+
+def log(x: Scalar) -> Scalar:
+    if x.dtype == F64:
+        return doubles.log(x)
+    is_subnormal = x < 2.0**-126  # which IREE's polynomial takes for the least normal number
+    raised = is_subnormal.select(x * 2.0**24, x).apply(math.log)
+    return is_subnormal.select(raised - 24 * host.log(2), raised)
 
 
 def sqrt(x: Scalar) -> Scalar:
@@ -69,7 +77,8 @@ def saturated(x: Scalar, dtype: DataType) -> Scalar:
 
 
 def sigmoid(x: Scalar) -> Scalar:
-    return 1 / (exp(-x) + 1)
+    small = exp(-abs(x))
+    return (x < 0).select(small, 1) / (small + 1)
 
 
 def softplus(x: Scalar) -> Scalar:
@@ -152,17 +161,22 @@ def floored(rest: Scalar, b: Scalar) -> Scalar:
 
 
 def whole_power(x: Scalar, exponent: int) -> Scalar:
-    if exponent < 0:
-        return divide(x.like(1), whole_power(x, -exponent))
+    if exponent < 0:  # the inverse comes first, since the power itself may overflow
+        return whole_power(divide(x.like(1), x), -exponent)
     if exponent < 2:
         return x if exponent else x.like(1)
     root = whole_power(x, exponent // 2)
     return root * root * x if exponent % 2 else root * root
 
 
+def half_power(x: Scalar) -> Scalar:
+    """Unlike a square root, it is positive at -0 and at minus infinity."""
+    return x.equals(-host.inf).select(host.inf, abs(sqrt(x))) if x.is_float else sqrt(x)
+
+
 def power(x: Scalar, y: Scalar) -> Scalar:
     if not x.is_float and not y.is_float:
-        return _integer_power(x, y.to(I64))
+        return _integer_power(x, y)
     base, y = x.to(F64), y.to(F64)
     size = abs(base).equals(1).select(y.is_nan().select(y, 1), exp(y * log(abs(base))))
     is_whole = floor(y).equals(y)
@@ -178,8 +192,9 @@ def power(x: Scalar, y: Scalar) -> Scalar:
 
 def _integer_power(x: Scalar, y: Scalar) -> Scalar:
     result, factor = x.like(1), x
-    for bit in range(7):  # a higher exponent overflows, unless x is 0, 1 or -1
-        result = (y & (1 << bit)).differs(0).select(result * factor, result)
+    for bit in range(min(x.dtype.bitwidth, y.dtype.bitwidth)):
+        result = ((y >> bit) & 1).differs(0).select(result * factor, result)
         factor = factor * factor
-    vanishes = ((y < 0) & abs(x).differs(1)) | ((y > 0) & x.equals(0))
-    return vanishes.select(0, result)
+    # Where the power wraps, higher bits of the exponent turn an even x to 0 and change no odd one.
+    is_high = y.to(I64) >= x.dtype.bitwidth
+    return (((y < 0) & abs(x).differs(1)) | (is_high & (x & 1).equals(0))).select(0, result)

@@ -156,6 +156,11 @@ class Scalar:
     def apply(self, build: Callable[[ir.Value], ir.Value]) -> Scalar:
         return Scalar(build(self.value), self.dtype)
 
+    def fma(self, factor: Operand, addend: Operand) -> Scalar:
+        """`self * factor + addend`, rounded once."""
+        fused = math.fma(self.value, self.like(factor).value, self.like(addend).value)
+        return Scalar(fused, self.dtype)
+
     def is_nan(self) -> Scalar:
         return Scalar(arith.cmpf(arith.CmpFPredicate.UNO, self.value, self.value), BOOL)
 
@@ -189,7 +194,10 @@ class Scalar:
         elif self.is_float:
             if want < 32:  # so that values out of range wrap, as they do in NumPy
                 return self.to(I32).to(dtype)
-            build = arith.fptoui if dtype in _UNSIGNED else arith.fptosi
+            if dtype in _UNSIGNED:  # and so do negative ones
+                unsigned = Scalar(arith.fptoui(element_type(dtype), self.value), dtype)
+                return (self < 0).select(self.to(I32 if want == 32 else I64).to(dtype), unsigned)
+            build = arith.fptosi
         elif is_float(dtype):
             build = arith.uitofp if self.is_unsigned else arith.sitofp
         elif have == want:

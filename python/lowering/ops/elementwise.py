@@ -158,7 +158,7 @@ def _pow(b: Builder, op: Call) -> Tensor:
         if exponent.is_integer() and abs(exponent) <= _MAX_MULTIPLIED_POWER:
             return b.map(lambda x: f.whole_power(x, int(exponent)), op[0], shape=shape)
         if exponent == 0.5:
-            return b.map(f.sqrt, op[0], shape=shape)
+            return b.map(f.half_power, op[0], shape=shape)
         if exponent == -0.5 and op[0].dtype.is_floating_point():
-            return b.map(lambda x: 1 / f.sqrt(x), op[0], shape=shape)
+            return b.map(lambda x: 1 / f.half_power(x), op[0], shape=shape)
     return b.map(f.power, op[0], op[1], shape=shape)

@@ -164,6 +164,7 @@ def _one_hot(b: Builder, op: Call) -> Tensor:
 def _reverse_sequence(b: Builder, op: Call) -> Tensor:
     x, batch, time = op[0], op.attr("batch_axis", 1), op.attr("time_axis", 0)
     lengths = views.conform(b, op[1], [x.shape[batch]], "it needs one length per sequence")
+    in_range(b, lengths, 0, x.shape[time] + 1, "a length is negative, or longer than the time axis")
 
     def element(at: Sequence[Scalar], length: Scalar) -> Scalar:
         mirrored = length.to(INDEX).min(b.sizes.scalar(x.shape[time])) - 1 - at[time]

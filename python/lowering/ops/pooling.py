@@ -61,10 +61,9 @@ def _max_pool(b: Builder, op: Call) -> list[Tensor]:
     rank, size, none = len(spatial), b.sizes.scalar, extremes(I64)[1]
 
     def first(element: Scalar, wanted: Scalar, running: Scalar) -> Scalar:
-        offset, is_hit = (
-            loop_index(0) * size(x.shape[1]) + loop_index(rank + 1),
-            element.equals(wanted),
-        )
+        offset = loop_index(0) * size(x.shape[1]) + loop_index(rank + 1)
+        is_hit = element.equals(wanted)
+        is_hit = is_hit | element.is_nan() if element.is_float else is_hit
         for axis, window in enumerate(spatial):
             tap = loop_index(rank + 2 + axis) * window.dilation
             at = loop_index(1 + axis) * window.stride + tap - size(window.before)
@@ -79,7 +78,13 @@ def _max_pool(b: Builder, op: Call) -> list[Tensor]:
         return rest * size(product(x.shape[2:])) + within
 
     found = _slide(b, x, spatial, I64, first, none, lowest, [best])
-    return [best, b.map(column_major, found) if op.attr("storage_order", 0) else found]
+
+    def index(offset: Scalar) -> Scalar:
+        """It is -1 for a window that holds only padding."""
+        ordered = column_major(offset).to(I64) if op.attr("storage_order", 0) else offset
+        return offset.equals(none).select(-1, ordered)
+
+    return [best, b.map(index, found)]
 
 
 @lowers("AveragePool")

@@ -12,6 +12,7 @@ from kpad.lowering.builder import Body, Builder
 from kpad.lowering.procedures import Blank, Buffer, Variable, instance, loop, run_procedure
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import (
+    F32,
     F64,
     I64,
     Scalar,
@@ -24,6 +25,8 @@ from kpad.lowering.scalars import (
 from kpad.lowering.tensors import Tensor
 from kpad.lowering.views import reshape
 from kpad.symbolic import product
+
+_LOW_HALF = 2**32 - 1
 
 
 def reduce(
@@ -56,6 +59,8 @@ def sum_of(
     def body(*arguments: Scalar) -> Scalar:
         return arguments[-1] + term(*(argument.widened() for argument in arguments[:-1]))
 
+    # kpad's kernels, which add in parts, read no bfloat16.
+    x = b.cast(x, F32) if x.dtype == DataType.BFLOAT16 else x
     return reduce(b, x, axes, body, 0, working_type(x.dtype), per_result)
 
 
@@ -76,6 +81,26 @@ def mean(
     return b.map(divided, sum_of(b, x, axes, term), dtype=dtype)
 
 
+def _any_mean(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """That of integers is exact before it is truncated, even where their sum would overflow."""
+    if is_float(x.dtype):
+        return mean(b, x, axes)
+    if x.dtype.bitwidth < 64:
+        return mean(b, b.cast(x, I64), axes)
+
+    def divided(high: Scalar, low: Scalar) -> Scalar:
+        """A long division, in digits of 32 bits."""
+        count = b.sizes.scalar(product(x.shape[axis] for axis in axes)).max(1).to(x.dtype)
+        high = high + (low >> 32)
+        carried = f.modulo(high, count)
+        rest = (carried << 32) + (low & _LOW_HALF)
+        floor = (((high - carried) / count) << 32) + rest / count
+        return ((floor < 0) & (rest % count).differs(0)).select(floor + 1, floor)
+
+    high, low = sum_of(b, x, axes, lambda e: e >> 32), sum_of(b, x, axes, lambda e: e & _LOW_HALF)
+    return b.map(divided, high, low)
+
+
 def largest(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return reduce(b, x, axes, lambda e, running: running.max(e), extremes(x.dtype)[0])
 
@@ -88,10 +113,6 @@ def root(x: Scalar, degree: int) -> Scalar:
     return x if degree == 1 else f.sqrt(x) if degree == 2 else f.power(x, x.like(1 / degree))
 
 
-def _real(x: Scalar) -> Scalar:
-    return x if x.is_float else x.to(F64)
-
-
 def _square(x: Scalar) -> Scalar:
     return x * x
 
@@ -100,14 +121,13 @@ def _square(x: Scalar) -> Scalar:
 _SUMS: dict[str, tuple[Callable[[Scalar], Scalar], Body | None]] = {
     "ReduceL1": (abs, None),
     "ReduceL2": (_square, f.sqrt),
-    "ReduceLogSum": (lambda x: x, lambda total: f.log(_real(total))),
+    "ReduceLogSum": (lambda x: x, f.log),
     "ReduceSum": (lambda x: x, None),
     "ReduceSumSquare": (_square, None),
 }
 
 
 def _log_sum_exp(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    x = x if is_float(x.dtype) else b.cast(x, F64)
     shift = b.map(lambda top: (abs(top) < math.inf).select(top, 0), largest(b, x, axes))
     total = sum_of(b, x, axes, lambda element, top: f.exp(element - top), [shift])
     return b.map(lambda sum_, top: f.log(sum_) + top, total, shift)
@@ -120,7 +140,7 @@ def _product(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 _OTHERS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": largest,
-    "ReduceMean": mean,
+    "ReduceMean": _any_mean,
     "ReduceMin": smallest,
     "ReduceProd": _product,
 }
@@ -129,13 +149,17 @@ _OTHERS: dict[str, Callable[[Builder, Tensor, Sequence[int]], Tensor]] = {
 @lowers(*_SUMS, *_OTHERS)
 def _reduction(b: Builder, op: Call) -> Tensor:
     x, axes = op[0], reduced_axes(op)
+    is_real = not is_float(x.dtype) and op.kind in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+    x = b.cast(x, F64) if is_real else x
     if op.kind in _SUMS:
         term, finish = _SUMS[op.kind]
         result = sum_of(b, x, axes, term)
         result = b.map(finish, result) if finish else result
     else:
         result = _OTHERS[op.kind](b, x, axes)
-    result = b.cast(result, x.dtype)
+    if is_real:
+        result = b.map(lambda e: f.saturated(e, op.result_type), result, dtype=op.result_type)
+    result = b.cast(result, op.result_type)
     return keep_axes(b, result, x, axes) if op.attr("keepdims", 1) else result
 
 

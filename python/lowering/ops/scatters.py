@@ -44,9 +44,13 @@ def _scatter(
         [result] = run_procedure(b, scatter, inputs, [Blank(flat.dtype, flat.shape)])
         return views.reshape(b, result, data.shape)
 
-    if reduction != "mean":
+    if reduction in ("none", "max", "min"):
         return apply(_REDUCTIONS[reduction], data, updates)
-    totals = apply(operator.add, *(b.cast(x, working_type(x.dtype)) for x in (data, updates)))
+    # A narrow float is rounded once, and not after each update.
+    combine = _REDUCTIONS.get(reduction, operator.add)
+    totals = apply(combine, *(b.cast(x, working_type(x.dtype)) for x in (data, updates)))
+    if reduction != "mean":
+        return b.cast(totals, data.dtype)
     counts = apply(operator.add, filled(1, I64, data.shape), filled(1, I64, updates.shape))
 
     def mean(total: Scalar, count: Scalar) -> Scalar:

@@ -1,6 +1,5 @@
 """Ops that sort or select, most of them with a result whose size depends on the data."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from kpad.lowering import views
@@ -206,7 +205,7 @@ def _non_max_suppression(b: Builder, op: Call) -> Tensor:
     order = sorted_positions(b, keys, length, descending=True)
     limits = [
         views.reshape(b, op[position], ()) if op.has(position) else filled(default, dtype)
-        for position, default, dtype in ((2, 0, I64), (3, 0, F32), (4, -math.inf, F32))
+        for position, default, dtype in ((2, 0, I64), (3, 0, F32), (4, 0, F32))
     ]
 
     def suppress(boxes: Buffer, scores: Buffer, order: Buffer, *rest: Buffer) -> None:
@@ -217,7 +216,8 @@ def _non_max_suppression(b: Builder, op: Call) -> Tensor:
             with loop(scores.shape[2]) as rank:
                 box = order[sample * scores.shape[1] + kind, rank]
                 has_room = (count.get() - start).to(I64) < most[()]
-                with when(has_room & (scores[sample, kind, box] > threshold[()])):
+                passes = scores[sample, kind, box] > threshold[()]
+                with when(has_room & passes if op.has(4) else has_room):
                     is_kept = Variable(constant(True, BOOL))
                     with loop(count.get(), start) as earlier:
                         shared = _overlap(

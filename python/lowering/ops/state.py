@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
+from kpad.lowering.ops.indexing import in_range
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import I64, INDEX, Scalar
+from kpad.lowering.scalars import I64, INDEX, Scalar, extremes
 from kpad.lowering.tensors import Tensor, filled
 from kpad.symbolic import Dim
+
+_MISFIT = "its update does not fit in the cache at the write index"
 
 
 @lowers("TensorScatter")
@@ -23,13 +26,14 @@ def _tensor_scatter(b: Builder, op: Call) -> Tensor:
     if count == 0:
         return cache
     if mode == "linear" and (start := _shared_start(op)) is not None:
-        cause = "its update does not fit in the cache at the write index"
-        b.sizes.require_at_most(0, start, cause)
-        b.sizes.require_at_most(start + count, capacity, cause)
+        b.sizes.require_at_most(0, start, _MISFIT)
+        b.sizes.require_at_most(start + count, capacity, _MISFIT)
         return views.insert(b, cache, update, axis, start)
 
     starts = op[2] if op.has(2) else filled(0, I64, cache.shape[:1])
     starts = views.conform(b, starts, cache.shape[:1], "it needs one write index per sample")
+    end = capacity - count + 1 if mode == "linear" else int(extremes(I64)[1])
+    in_range(b, starts, 0, end, _MISFIT)
     size = b.sizes.scalar
 
     def element(at: Sequence[Scalar], old: Scalar, start: Scalar) -> Scalar:

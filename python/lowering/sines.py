@@ -1,0 +1,103 @@
+"""Sines and cosines of any size, computed in f64.
+
+An angle is x * 2/pi quarter turns, of which whole turns do not matter. So for a large x, the
+leading digits of 2/pi do not matter either, and x chooses the stretch of them that does.
+"""
+
+import math as host
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cache
+
+from iree.compiler.dialects import math
+
+from kpad.lowering.doubles import polynomial
+from kpad.lowering.scalars import F64, Scalar
+
+_DIGITS = 1400  # binary, of 2/pi: enough for the largest f64
+
+
+def sine(x: Scalar, quarter_turns: int) -> Scalar:
+    """Of x plus some quarter turns."""
+    quadrant, odd, even = _by_quadrant(x)
+    is_sine = abs(quadrant).differs(1)
+    # The quadrant is from -2 to 2, and -2 is the same as 2.
+    if quarter_turns == 0:
+        size, is_negative = is_sine.select(odd, even), (quadrant < 0) | (quadrant > 1)
+    else:
+        size, is_negative = is_sine.select(even, odd), (quadrant < -1) | (quadrant > 0)
+    return is_negative.select(-size, size).to(x.dtype)
+
+
+def tangent(x: Scalar) -> Scalar:
+    quadrant, odd, even = _by_quadrant(x)
+    is_turned = abs(quadrant).equals(1)
+    return (is_turned.select(-even, odd) / is_turned.select(odd, even)).to(x.dtype)
+
+
+def _by_quadrant(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+    """The nearest count of quarter turns, and the sine and cosine of what is left."""
+    wide = x.to(F64)
+    count, share = _reduce_double(wide) if x.dtype == F64 else _reduce_single(wide)
+    rest = (abs(wide) < host.pi / 4).select(wide, share * (host.pi / 2))
+    square, terms = rest * rest, range(10 if x.dtype == F64 else 6)
+    odd = rest * polynomial(square, [(-1) ** n / host.factorial(2 * n + 1) for n in terms])
+    even = polynomial(square, [(-1) ** n / host.factorial(2 * n) for n in terms])
+    return _without_turns(count), odd, even
+
+
+def _reduce_single(x: Scalar) -> tuple[Scalar, Scalar]:
+    """x has 24 digits. Its product with the chosen factor is below 2**50."""
+    high, low = _chosen(x, range(50, 128, 24), lambda start: _factor(start - 23, 2))
+    count = (x * high).apply(math.roundeven)
+    return count, x.fma(low, x.fma(high, -count))
+
+
+def _reduce_double(x: Scalar) -> tuple[Scalar, Scalar]:
+    def scaled(start: int) -> list[float]:  # so that no piece is subnormal
+        return [2.0**-start, *_factor(start - 52, 4, start)]
+
+    scale, *pieces = _chosen(x, range(40, 1024, 40), scaled)
+    x, count, share = x * scale, x.like(0), x.like(0)
+    for piece in pieces:
+        product = x * piece
+        for term in (product, x.fma(piece, -product)):
+            # Whole numbers go before and after each addition, so that it rounds only a fraction.
+            whole = term.apply(math.roundeven)
+            carry = (share + (term - whole)).apply(math.roundeven)
+            count, share = count + _without_turns(whole) + carry, share - carry + (term - whole)
+    return count, share
+
+
+def _without_turns(count: Scalar) -> Scalar:
+    return (count * 0.25).apply(math.roundeven).fma(-4, count)
+
+
+def _chosen(x: Scalar, starts: range, numbers: Callable[[int], Sequence[float]]) -> list[Scalar]:
+    """The numbers for the last exponent among `starts` that x reaches, or else for 0."""
+    chosen = [x.like(number) for number in numbers(0)]
+    for start in starts:
+        is_reached = abs(x) >= 2.0**start
+        chosen = [is_reached.select(*pair) for pair in zip(numbers(start), chosen, strict=True)]
+    return chosen
+
+
+@cache
+def _factor(last_digit: int, count: int, shift: int = 0) -> tuple[float, ...]:
+    """2/pi in pieces, less what makes whole turns of any multiple of 2**last_digit."""
+    rest, pieces = two_over_pi() % (4 / Fraction(2) ** last_digit) * 2**shift, []
+    for _ in range(count):
+        pieces.append(float(rest))
+        rest -= Fraction(pieces[-1])
+    return tuple(pieces)
+
+
+@cache
+def two_over_pi() -> Fraction:
+    """By Machin's formula."""
+
+    def arctangent_of_inverse(n: int) -> int:
+        odd = range(1, _DIGITS // 2, 2)
+        return sum((2 - k % 4) * ((1 << _DIGITS) // (k * n**k)) for k in odd)
+
+    return Fraction(1 << _DIGITS, 8 * arctangent_of_inverse(5) - 2 * arctangent_of_inverse(239))
