@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import kpad
 from kpad.converters.fast_paths import PLAIN_FORMS
 from kpad.converters.pytorch import export_module
+from kpad.converters.snapshots import Snapshot, snapshot_of
 from kpad.errors import Error
 from kpad.weights import Array
 
@@ -40,6 +41,8 @@ def compile_graph(
         return partial(_refuse, "computes no gradients; call it under torch.no_grad()")
     if devices := [x.device for x in (*inputs, *outputs) if x.device.type != "cpu"]:
         return partial(_refuse, f"takes CPU tensors, and one is on {devices[0]}")
+    if any(x.is_complex() for x in (*inputs, *outputs)):
+        return partial(_refuse, "takes and gives no complex tensors; use torch.view_as_real")
     for node in graph.graph.nodes:
         node.target = PLAIN_FORMS.get(node.target, node.target)
     graph.recompile()
@@ -67,11 +70,11 @@ def _is_pure(inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
 @dataclass(frozen=True)
 class _Variant:
     model: kpad.Model
-    constants: list[weakref.ref[Any]]  # the id of one that has died may be another's by now
+    watches: list[weakref.ref[Snapshot]]  # each drops this variant when its weight is superseded
 
     def takes(self, tensors: Sequence[Any]) -> bool:
         """The exporter may have fixed a dim that it was free to leave dynamic."""
-        return all(constant() is not None for constant in self.constants) and all(
+        return all(
             dim == size or not isinstance(dim, int)
             for spec, tensor in zip(self.model.inputs, tensors, strict=True)
             for dim, size in zip(spec.shape, tensor.shape, strict=True)
@@ -87,6 +90,9 @@ class _PureGraph:
         self._inputs, results = _inputs_and_outputs(graph)
         self._outputs = list(map(_traced, results))
         self._axis_orders = list(map(_axis_order, self._outputs))
+        self._has_work = any(output is not None for output in self._outputs) or any(
+            "assert" in str(node.target) for node in graph.graph.nodes if node.op == "call_function"
+        )
         self._statistics = {n for n, node in enumerate(self._inputs) if _is_statistic(node)}
         # A dynamic size arrives twice: as an integer, and as a dim of a tensor.
         self._dims = {
@@ -102,22 +108,20 @@ class _PureGraph:
         ]
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        if all(output is None for output in self._outputs):
+        if not self._has_work:
             return self._outputs.copy()
-        constants = {n: x for n, x in enumerate(arguments) if self._is_constant(n, x)}
-        data = {n: x for n, x in enumerate(arguments) if torch.is_tensor(x) and n not in constants}
+        snapshots = {n: s for n, x in enumerate(arguments) if (s := self._snapshot(n, x))}
+        data = {n: x for n, x in enumerate(arguments) if torch.is_tensor(x) and n not in snapshots}
         key = (
-            # An update in place raises the version.
-            *((n, id(x), x.data_ptr(), x._version) for n, x in constants.items()),
-            # But a batch norm in training updates its statistics without that.
-            *(_array(arguments[n]).tobytes() for n in self._statistics),
+            *((n, s.serial, *_layout(arguments[n])) for n, s in snapshots.items()),
             *(repr(arguments[n]) for n in self._numbers),
         )
         tensors = list(data.values())
         variant = self._variants.pop(key, None)
         if variant is None or not variant.takes(tensors):
-            references = [weakref.ref(constant) for constant in constants.values()]
-            variant = _Variant(self._compile(arguments, data), references)
+            drop = partial(self._variants.pop, key)  # whose argument serves as pop's default
+            watches = [weakref.ref(snapshot, drop) for snapshot in snapshots.values()]
+            variant = _Variant(self._compile(arguments, data), watches)
         self._variants[key] = variant
         if len(self._variants) > _KEPT_VARIANTS:
             self._variants.popitem(last=False)
@@ -133,18 +137,23 @@ class _PureGraph:
         traced = _traced(node)
         return self._dims.get(str(traced)) if isinstance(traced, torch.SymInt) else None
 
-    def _is_constant(self, position: int, argument: Any) -> bool:
-        is_fixed = isinstance(argument, torch.nn.Parameter) or position in self._statistics
-        return is_fixed and not argument.is_inference()  # which has no version to watch
+    def _snapshot(self, position: int, argument: Any) -> Snapshot | None:
+        """A weight that has one is compiled in. Any other tensor is read on each call."""
+        is_weight = isinstance(argument, torch.nn.Parameter) or position in self._statistics
+        return snapshot_of(argument) if is_weight and argument.numel() else None
 
     def _compile(self, arguments: Sequence[Any], data: Mapping[int, Any]) -> kpad.Model:
         graph, dims = self._graph, list(map(self._dim_of, self._inputs))
+        # PyTorch keeps what it has traced, and the exporter's reads would look like writes.
+        with _disable_current_modes():
+            arguments = [x.detach().clone() if torch.is_tensor(x) else x for x in arguments]
 
         class Bound(torch.nn.Module):  # type: ignore[misc]
             def forward(self, inputs: list[Any]) -> list[Any]:
                 given = dict(enumerate(arguments)) | dict(zip(data, inputs, strict=True))
                 values = [given[d[0]].shape[d[1]] if d else given[n] for n, d in enumerate(dims)]
-                return [_tensor(result) for result in graph(*values) if result is not None]
+                results = [_tensor(result) for result in graph(*values) if result is not None]
+                return results or [torch.zeros(())]  # for assertions to pass through
 
         dynamic = [
             {
@@ -154,9 +163,9 @@ class _PureGraph:
             }
             for position in data
         ]
-        examples = (list(data.values()),)
+        examples, shapes = ([arguments[n] for n in data],), (dynamic,) if any(dynamic) else None
         with _disable_current_modes():  # AOTAutograd watches a first call through one
-            exported = export_module(Bound().eval(), examples, (dynamic,) if any(dynamic) else None)
+            exported = export_module(Bound().eval(), examples, shapes, is_guarded=True)
         options = {"threads": torch.get_num_threads(), **self._options}
         folder = options.pop("save_to", None)
         model = kpad.compile(exported, **options)
@@ -186,6 +195,10 @@ def _is_statistic(node: Any) -> bool:
         and user.args[5:6] == (False,)  # not in training
         for user in node.users
     )
+
+
+def _layout(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _axis_order(traced: Any) -> list[int] | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
+import onnx_ir
 
 from kpad.errors import Error
 from kpad.frontend.graphs import first_line
@@ -16,12 +17,20 @@ from kpad.frontend.graphs import first_line
 _CHATTY_LOGGERS = ("onnx_ir", "onnxscript", "torch.onnx._internal.exporter._registration")
 
 
-def export_module(module: Any, example_inputs: Any, dynamic_shapes: Any = None) -> onnx.ModelProto:
-    """`dynamic_shapes` is as for `torch.export.export`. Other dims keep the examples' sizes."""
+def export_module(
+    module: Any, example_inputs: Any, dynamic_shapes: Any = None, *, is_guarded: bool = False
+) -> onnx.ModelProto:
+    """An ONNX model that gives the module's answers, as `torch.onnx.export`'s may not.
+
+    `dynamic_shapes` is as for `torch.export.export`. Other dims keep the examples' sizes.
+    `is_guarded` says that the caller gives only sizes that the module was traced for.
+    """
     try:
         import torch
     except ImportError:
         raise Error("example_inputs is for PyTorch modules: pip install 'kpad[torch]'") from None
+    from kpad.converters import aten
+
     if not isinstance(module, torch.nn.Module):
         raise Error(f"example_inputs is for a torch.nn.Module, not {type(module).__name__}")
     if example_inputs is None:
@@ -31,27 +40,44 @@ def export_module(module: Any, example_inputs: Any, dynamic_shapes: Any = None) 
     positional, named = _arguments(module, examples)
     try:
         with torch.no_grad(), _silence():
-            program = torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
-            signature = program.run_decompositions({}).graph_signature
+            traced = torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
+            program = aten.functionalize(traced)
             changed = [
-                *signature.buffers_to_mutate.values(),
-                *signature.user_inputs_to_mutate.values(),
+                *program.graph_signature.buffers_to_mutate.values(),
+                *program.graph_signature.parameters_to_mutate.values(),
+                *program.graph_signature.user_inputs_to_mutate.values(),
             ]
             if not changed:
-                exported = torch.onnx.export(
-                    program,
-                    output_names=_output_names(program),
-                    dynamic_shapes=dynamic_shapes,
-                    dynamo=True,
-                )
-                proto: onnx.ModelProto = exported.model_proto
-                return proto
+                model = _translate(program, dynamic_shapes)
+                if not is_guarded:
+                    aten.check_ranges(traced, model.graph)
+                return onnx_ir.to_proto(model)
     except Exception as failure:  # tracing runs the user's code
         cause = failure
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__  # the outer ones say only which step failed
         raise Error(f"PyTorch could not export the module: {first_line(cause)}") from failure
     raise Error(f"the module changes '{changed[0]}' in place, which kpad cannot; is it in eval()?")
+
+
+def _translate(program: Any, dynamic_shapes: Any) -> onnx_ir.Model:
+    import torch
+
+    from kpad.converters import aten
+
+    output_names = _output_names(program)
+    program = aten.decompose(program)
+    aten.keep_assertions(program)
+    model: onnx_ir.Model = torch.onnx.export(
+        program,
+        output_names=output_names,
+        opset_version=aten.OPSET,
+        dynamic_shapes=dynamic_shapes,
+        custom_translation_table=aten.TRANSLATIONS,
+        optimize=False,  # the optimizer takes a small addend for 0, and deletes it
+        dynamo=True,
+    ).model
+    return model
 
 
 def backend(
