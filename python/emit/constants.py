@@ -4,8 +4,7 @@ import numpy as np
 from iree.compiler import ir
 
 from kpad.ir.ops import body_of, find_ops, ops_of
-from kpad.ir.tools import run_iree_compile
-from kpad.pipelines.bytecode import bytecode_of
+from kpad.ir.tools import bytecode_of, run_iree_compile
 from kpad.runtime.devices import INSTANCE
 from kpad.runtime.native import rt
 from kpad.weights import Array

@@ -22,6 +22,7 @@ from kpad.passes.notes import record_fusions
 from kpad.passes.stored_tables import table_keys
 from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.named import encoding_passes, generation_passes
+from kpad.pipelines.pauses import add_pauses
 from kpad.program import Precision, Program, Signature
 from kpad.targets import Target, find_target
 from kpad.tuning.selection import UNTUNED, Tuning
@@ -130,6 +131,7 @@ def generate_program(
     progress("generating kernels")
     generate(module, compilation)
     used += [*weights_used(module), *(spec.default for spec in signature.inputs if spec.default)]
+    add_pauses(module)
     progress("compiling with IREE")
     return Program(
         signature,

@@ -5,6 +5,7 @@ import ctypes
 import operator
 import os
 import threading
+import time
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -15,9 +16,9 @@ from kpad.runtime.native import explain, rt
 
 MAX_THREADS = 256  # IREE's limit on workers
 _WORKER_STACK = 2 << 20  # kernels keep up to 512 KB of scratch there
-# Buffers kept for reuse are dropped when a new shape comes and either limit is passed.
-_KEPT_BYTES = 64 << 20
+_KEPT_BYTES = 64 << 20  # of cached buffers, beyond those that the models' calls need
 _KEPT_SHAPES = 16
+_SECONDS_BETWEEN_COUNTS = 1e-3  # counting the bytes takes as long as a small call does
 
 INSTANCE = rt.VmInstance()
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(INSTANCE))
@@ -68,6 +69,9 @@ class Device:
         # local-task pools its buffers; these would ask the system for them on every call.
         self._caches = self._name in ("local-sync", "cuda", "hip")
         self._shapes_seen: set[Hashable] = set()
+        self._needs: dict[Hashable, int] = {}  # the most that each model has allocated at a time
+        self._in_use = self._last_held = 0  # bytes, at the last trim and at the last count
+        self._next_count = 0.0
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     @cached_property
@@ -99,18 +103,40 @@ class Device:
         return gpu_memory(self._name, self.hal)
 
     def prepare(self, shapes: Hashable) -> None:
-        """Bounds the buffer cache, which only reuses a buffer of exactly the size asked for."""
+        """The cache reuses only buffers of the very size asked for, so new shapes need room."""
         if not self._caches or shapes in self._shapes_seen:
             return
-        totals = self.allocator.statistics
-        held = sum(
+        if (self.is_host and self._held() > _KEPT_BYTES) or len(self._shapes_seen) >= _KEPT_SHAPES:
+            self.trim()
+            self._shapes_seen.clear()
+        self._shapes_seen.add(shapes)
+
+    def bound_cache(self, model: Hashable) -> None:
+        """Follows some work of a model's, whose sizes may have depended on the data.
+
+        Work that repeats allocates once. So what is held beyond each model's largest step is stale.
+        """
+        if not self._caches or (now := time.monotonic()) < self._next_count:
+            return
+        self._next_count, held = now + _SECONDS_BETWEEN_COUNTS, self._held()
+        self._needs[model] = max(self._needs.get(model, 0), held - self._last_held)
+        self._last_held, self._in_use = held, min(self._in_use, held)
+        if held - self._in_use > sum(self._needs.values()) + _KEPT_BYTES:
+            self.trim()
+
+    def trim(self) -> None:
+        """Frees the cached buffers."""
+        if self._caches:
+            self.allocator.trim()
+            self._needs = {}
+            self._in_use = self._last_held = self._held()
+
+    def _held(self) -> int:
+        totals: dict[str, int] = self.allocator.statistics
+        return sum(
             totals[f"{side}_bytes_allocated"] - totals[f"{side}_bytes_freed"]
             for side in ("host", "device")
         )
-        if (self.is_host and held > _KEPT_BYTES) or len(self._shapes_seen) >= _KEPT_SHAPES:
-            self.allocator.trim()
-            self._shapes_seen.clear()
-        self._shapes_seen.add(shapes)
 
 
 def _create_driver(name: str, threads: int) -> Any:

@@ -102,6 +102,12 @@ class Model:
             results = _with_true_ranks(self.outputs, results)
         return [results[position] for position in wanted] if wanted else results
 
+    def reseed(self, seed: int | None) -> None:
+        """Makes the next call draw what the first call of a model with this `seed` draws."""
+        self._seed = checked_seed(seed)
+        if self._session is not None:
+            self._start().reseed(self._seed)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the artifact that `kpad.load` reads. On failure an existing file is kept."""
         self._artifact.save(Path(path))

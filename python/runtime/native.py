@@ -23,6 +23,8 @@ def tool(name: str) -> Path:
 def explain(failure: Exception) -> str:
     """The cause in an IREE status, without its source location and call stack."""
     parts = str(failure).splitlines()[0].split("; ") if str(failure) else [repr(failure)]
+    if "allocator failed the request" in str(failure):
+        return "there is not enough memory for its tensors"
     causes = [part for part in parts[1:] if part.strip() and not part.startswith("while ")]
     return "; ".join(causes).rstrip("; ") or parts[0]
 

@@ -1,11 +1,13 @@
 """Calls a function of an IREE module on NumPy arrays, copying as little as it can."""
 
+import operator
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from kpad.runtime.arrays import (
 from kpad.runtime.device_arrays import DeviceArray
 from kpad.runtime.devices import INSTANCE, Device, get_device
 from kpad.runtime.native import explain, rt
+from kpad.runtime.pauses import FLAG, Pauses
 from kpad.runtime.team import JOIN, Team
 from kpad.weights import SCOPE, Array
 
@@ -88,38 +91,51 @@ class Session:
             compiled = rt.VmModule.copy_buffer(INSTANCE, module)
             join = compiled.lookup_function(JOIN) if device.threads > 1 else None
             self._device = device if join is None else get_device("local", 1)
+            self._bound_cache = partial(self._device.bound_cache, id(self))
             if not device.is_host:
                 device.memory.attach()
             provider = parameter_index(weights).create_provider(scope=SCOPE)
             modules = [
                 rt.create_io_parameters_module(INSTANCE, provider),
                 rt.create_hal_module(INSTANCE, self._device.hal),
-                compiled,
             ]
+            get_flag = compiled.lookup_function(FLAG)
+            pauses = None if get_flag is None else Pauses(self._bound_cache)
+            modules += [pauses.module(), compiled] if pauses else [compiled]
             self._context = rt.VmContext(INSTANCE, modules)
-            if (set_seed := compiled.lookup_function(SET_SEED)) is not None:
-                self._seed(set_seed, seed)
-            self._team = (
-                nullcontext() if join is None else Team(self._context, join, device.threads)
+            if pauses:
+                pauses.connect(self._context, get_flag)
+            self._pauses = pauses or nullcontext()
+            self._set_seed = compiled.lookup_function(SET_SEED)
+            self.reseed(seed)
+            self._with_team: Callable[..., Any] = (
+                operator.call if join is None else Team(self._context, join, device.threads).run
             )
+            if not device.is_host:
+                device.trim()  # so that its weights do not count as cached
         except _FAILURES as failure:
             raise Error(f"IREE could not load it: {explain(failure)}") from None
         self._function = compiled.lookup_function(entry)
         if self._function is None:
             raise Error(f"its module has no function {entry!r}")
 
-    def _seed(self, set_seed: Any, seed: int | None) -> None:
+    def reseed(self, seed: int | None) -> None:
+        """Starts the draws of random ops again. None takes a seed from the system."""
+        if self._set_seed is None:
+            return
         bits = os.urandom(8) if seed is None else seed.to_bytes(8)
         arguments = rt.VmVariantList(1)
         arguments.push_int(int.from_bytes(bits, signed=True))
-        self._context.invoke(set_seed, arguments, rt.VmVariantList(0))
+        with self._lock:
+            self._context.invoke(self._set_seed, arguments, rt.VmVariantList(0))
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         """The results share memory with nothing else."""
-        with self._lock, self._team:
+        with self._lock, self._pauses:
             try:
                 if self._device.is_host:
-                    return self._call_host(arrays)
+                    results: list[Array] = self._with_team(self._call_host, arrays)
+                    return results
                 return [np.asarray(result) for result in self._call_gpu(arrays)]
             except _FAILURES as failure:
                 raise Error(explain(failure)) from None
@@ -127,7 +143,7 @@ class Session:
     def call_on_gpu(self, arrays: Sequence[Array | DeviceArray]) -> list[DeviceArray]:
         """Leaves the results there. One that is a weight is copied."""
         memory = self._device.memory
-        with self._lock:
+        with self._lock, self._pauses:
             try:
                 return [
                     replace(result, buffer=memory.duplicate(result.buffer))
@@ -174,7 +190,10 @@ class Session:
     def _invoke(self, arguments: Any) -> list[Any]:
         count = len(self._result_types)
         results = rt.VmVariantList(count)
-        self._context.invoke(self._function, arguments, results)
+        try:
+            self._context.invoke(self._function, arguments, results)
+        finally:
+            self._bound_cache()
         return [results.get_as_object(position, rt.HalBufferView) for position in range(count)]
 
     def _call_gpu(self, arrays: Sequence[Array | DeviceArray]) -> list[DeviceArray]:

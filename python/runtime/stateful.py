@@ -55,12 +55,13 @@ class StatefulSession(Session):
         arguments, results = rt.VmVariantList(len(views)), rt.VmVariantList(len(views))
         for view in views:
             arguments.push_ref(view)
-        with self._lock, self._team, _as_error():
+        with self._lock, self._pauses, _as_error():
             if not self._device.is_host:
                 self._device.memory.attach()
                 self._device.memory.settle()
             self._device.prepare((id(self), *sizes))
-            self._context.invoke(self._function, arguments, results)
+            self._with_team(self._context.invoke, self._function, arguments, results)
+            self._bound_cache()
             self._arguments = arguments
         result, dtype = results.get_as_object(0, rt.HalBufferView), self._result_types[0]
         if self._device.is_host:

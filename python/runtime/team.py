@@ -12,13 +12,16 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kpad.runtime.arrays import address_of, aligned_bytes
 from kpad.runtime.native import rt
 from kpad.weights import Array
+
+T = TypeVar("T")
 
 JOIN = "kpad.join"
 _CALLING, _SIZE, _YIELD, _LEAST_GRAINS, _MOST_PARTS = range(5)
@@ -29,8 +32,6 @@ _SERVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 class Team:
-    """A context manager, to be held around each call."""
-
     def __init__(self, context: Any, join: Any, size: int) -> None:
         slots = aligned_bytes(8 * (_SLOTS + _SLOTS_PER_MEMBER * size)).view(np.int64)
         slots[:] = 0
@@ -50,16 +51,18 @@ class Team:
         self._cpu = -1
         weakref.finalize(self, _dismiss, self._members, os.getpid())
 
-    def __enter__(self) -> None:
-        self._slots[_CALLING] = 1
-        if (cpu := _LIBC.sched_getcpu()) != self._cpu:
-            self._keep_off(cpu)
-        for member in self._members:
-            if member.is_resting:
-                member.wake()
-
-    def __exit__(self, *exception: object) -> None:
-        self._slots[_CALLING] = 0
+    def run(self, call: Callable[..., T], *arguments: Any) -> T:
+        """It is no context manager, as Ctrl-C inside `__enter__` would leave members spinning."""
+        try:
+            self._slots[_CALLING] = 1
+            if (cpu := _LIBC.sched_getcpu()) != self._cpu:
+                self._keep_off(cpu)
+            for member in self._members:
+                if member.is_resting:
+                    member.wake()
+            return call(*arguments)
+        finally:
+            self._slots[_CALLING] = 0
 
     def _keep_off(self, cpu: int) -> None:
         """Linux likes to wake a thread on the waker's own core."""
@@ -74,16 +77,17 @@ class _Member(threading.Thread):
     def __init__(self, serve: Callable[[], None], slots: Array, context: Any) -> None:
         super().__init__(name="kpad", daemon=True)
         self.is_resting, self.is_dismissed = True, False
-        self._serve, self._slots, self._alarm = serve, slots, threading.Semaphore(0)
+        self._serve, self._slots = serve, slots
+        self._alarm: SimpleQueue[bool] = SimpleQueue()  # its methods cannot be interrupted
         self._context = context  # keeps the code loaded as long as the thread
         self.start()
 
     def wake(self) -> None:
         self.is_resting = False
-        self._alarm.release()
+        self._alarm.put(True)
 
     def run(self) -> None:
-        while self._alarm.acquire() and not self.is_dismissed:
+        while self._alarm.get() and not self.is_dismissed:
             self._serve()
             self.is_resting = True
             if self._slots[_CALLING]:  # the call began while this thread waited for the GIL

@@ -123,6 +123,8 @@ def test_a_seed_fixes_the_sequence_of_calls_at_any_thread_count_or_shape(tmp_pat
     for output in range(3):
         assert_unrelated(first[0, output], first[1, output])
     assert_unrelated(first[0, 1], first[0, 2])
+    model.reseed(2**64 - 1)
+    assert_array_equal(draws(model), first)
     model.save(path := tmp_path / "model.kpad")
     assert_array_equal(draws(kpad.load(path, threads=3, seed=2**64 - 1)), first)
     static = kpad.compile(parse(SEEDED), threads=2, shapes={"x": (3001, 33)}, seed=2**64 - 1)
