@@ -169,6 +169,10 @@ def as_atom(dim: Dim) -> Atom | None:
     return None
 
 
+def is_symbol(dim: Dim) -> bool:
+    return (atom := as_atom(dim)) is not None and not atom.args
+
+
 def floordiv(a: Dim, b: Dim) -> Dim:
     """a / b rounded down, for a positive b. A zero b, as an empty tensor has, counts as one."""
     if not isinstance(b, Expr):
@@ -223,12 +227,19 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     for this, other in ((a, b), (b, a)):
         if other in (1, this) or (isinstance(this, int) and this != 1):
             return this
-        if (atom := as_atom(this)) and atom.kind == "broadcast" and other in atom.args:
+        if set(broadcast_operands(other)) <= set(broadcast_operands(this)):
             return this
         # min(n, 512) exceeds 1 only when n does.
         if (atom := as_atom(other)) and atom.kind == "min" and this in atom.args:
             return this
     return _apply("broadcast", *sorted((a, b), key=str))
+
+
+def broadcast_operands(dim: Dim) -> list[Dim]:
+    """The sizes that were broadcast to give this one, or else itself."""
+    if (atom := as_atom(dim)) and atom.kind == "broadcast":
+        return [size for argument in atom.args for size in broadcast_operands(argument)]
+    return [dim]
 
 
 FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {

@@ -16,6 +16,7 @@ from kpad.frontend import read_model, simplify
 from kpad.frontend.facts import Op, Unsupported, fact_of
 from kpad.frontend.graphs import Names, describe, values_read_by
 from kpad.frontend.nodes import Nodes
+from kpad.frontend.ties import trust_shapes
 
 
 def grad(
@@ -30,6 +31,7 @@ def grad(
     if isinstance(wrt, str) or not wrt or len(set(wrt)) < len(wrt):
         raise Error(f"wrt is {wrt!r}; it must be a list of distinct names")
     result = read_model(model if isinstance(model, onnx.ModelProto) else Path(model))
+    trust_shapes(result)
     graph = result.graph
     variables = [_as_input(graph, name) for name in wrt]
     simplify(result, expand=lambda op: op.kind not in GRADIENTS)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,13 +12,14 @@ import onnx_ir
 
 from kpad.errors import Error
 from kpad.frontend.graphs import kind_of, node_error
-from kpad.symbolic import Dim, Expr, product, symbol
+from kpad.symbolic import Dim, Expr, product, substitute, symbol, symbols_of
 from kpad.weights import Array
 
 Shape: TypeAlias = tuple[Dim, ...]
 
 MAX_CONTENT = 64  # elements of an integer tensor that are followed symbolically
 _KEY, _REFUSAL, _LONG_SIZES = "kpad.fact", "kpad.refusal", "kpad.long_sizes"
+_RENAMES = "kpad.renames"
 
 
 class Unsupported(Exception):
@@ -83,6 +84,30 @@ def forget_long_sizes(node: onnx_ir.Node) -> None:
     node.meta[_LONG_SIZES] = {}  # a copy of the node shares the old dict
 
 
+def renames_in(graph: onnx_ir.Graph | None) -> Mapping[str, Dim]:
+    """The symbols that a branch, and what it holds, know by those of equal sizes."""
+    renames: Mapping[str, Dim] = {} if graph is None else graph.meta.get(_RENAMES, {})
+    return renames
+
+
+def set_renames(graph: onnx_ir.Graph, renames: Mapping[str, Dim]) -> None:
+    graph.meta[_RENAMES] = renames
+
+
+def fact_in(graph: onnx_ir.Graph | None, value: onnx_ir.Value) -> Fact:
+    """The value's fact as the nodes of that graph see it."""
+    fact, renames = fact_of(value), renames_in(graph)
+    if not renames or fact.shape is None:
+        return fact
+    numbers = [] if fact.content is None else list(fact.content.flat)
+    if symbols_of(*fact.shape, *numbers).isdisjoint(renames):
+        return fact
+    if fact.content is not None:
+        content = as_objects([substitute(dim, renames) for dim in numbers], fact.content.shape)
+        return replace(fact, content=content)
+    return replace(fact, shape=tuple(substitute(dim, renames) for dim in fact.shape))
+
+
 def constant_fact(tensor: onnx_ir.TensorProtocol) -> Fact:
     return Fact(tensor.dtype, tuple(tensor.shape.numpy()), tensor)
 
@@ -93,7 +118,9 @@ class Op:
     def __init__(self, node: onnx_ir.Node, counter: Iterator[int] | None = None) -> None:
         self.node = node
         self.kind = kind_of(node)
-        self.facts = [None if value is None else fact_of(value) for value in node.inputs]
+        self.facts = [
+            None if value is None else fact_in(node.graph, value) for value in node.inputs
+        ]
         self._counter = counter or itertools.count()
 
     def error(self, cause: str) -> Error:

@@ -1,7 +1,7 @@
 """Derives the facts of a node's outputs from those of its inputs."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import onnx
@@ -19,6 +19,7 @@ from kpad.frontend.facts import (
     forget_long_sizes,
     long_sizes_of,
     refusal_of,
+    renames_in,
     set_fact,
     set_refusal,
 )
@@ -29,6 +30,7 @@ from kpad.frontend.least_sizes import LeastSize, least_sizes_of
 from kpad.frontend.limits import MAX_ELEMENTS, MAX_RANK
 from kpad.frontend.shapes import RESULT_TYPES, RULES
 from kpad.frontend.storage import constant_node_tensor
+from kpad.frontend.ties import declared_names, input_classes, ties_in
 from kpad.program import input_dim_name
 from kpad.symbolic import Dim, symbol, symbols_of
 
@@ -64,25 +66,36 @@ class Inference:
         self._dims: dict[str, Dim] = {}
         self._known: dict[Hashable, list[Fact]] = {}  # repeated layers are inferred once
         self.changing_axes: dict[Hashable, set[tuple[int, int]]] = {}  # of each loop's state
+        self._input_sizes: dict[str, Dim] = {}  # for each dynamic axis, by its own symbol
+        names, leaders = declared_names(model.graph), input_classes(model).leaders
         for position, value in enumerate(model.graph.inputs):
             if value.shape is None:
                 raise Error(f"input '{value.name}' has no declared rank; give its shape")
-            shape = tuple(
-                self._input_dim(position, axis, dim, least_sizes_of(value).get(axis))
-                for axis, dim in enumerate(value.shape)
-            )
-            self.record(value, Fact(value.dtype, shape))
+            shape: list[Dim] = []
+            for axis, dim in enumerate(value.shape):
+                own = input_dim_name(position, axis)
+                if not isinstance(dim, int) and leaders[own] == own:
+                    least = least_sizes_of(value).get(axis, LeastSize())
+                    self._input_sizes[own] = symbol(own, least=least.size)
+                    self._name(self._input_sizes[own], names[own])
+                elif not isinstance(dim, int):
+                    self._input_sizes[own] = self._input_sizes[leaders[own]]
+                shape.append(dim if isinstance(dim, int) else self._input_sizes[own])
+            self.record(value, Fact(value.dtype, tuple(shape)))
 
-    def _input_dim(
-        self, position: int, axis: int, dim: int | onnx_ir.SymbolicDim, least: LeastSize | None
-    ) -> Dim:
-        if isinstance(dim, int):
-            return dim
-        own = input_dim_name(position, axis)
-        name = dim.value or own
-        size = symbol(own, least=least.size if least else 0)
-        self._names[self._dims.setdefault(name, size)] = name
-        return self._dims[name]
+    def renames(self, outer: onnx_ir.Graph, body: onnx_ir.Graph) -> Mapping[str, Dim]:
+        """What the ties of a body, and of the branches around it, make of the inputs' symbols."""
+        if not ties_in(body):
+            return renames_in(outer)
+        classes = input_classes(self._model)
+        classes.join((old, str(new)) for old, new in renames_in(outer).items())
+        classes.join(ties_in(body))
+        sizes = self._input_sizes
+        return {
+            own: sizes[leader]
+            for own, leader in classes.leaders.items()
+            if leader != own and str(sizes[own]) == own
+        }
 
     def record_constant(self, value: onnx_ir.Value) -> None:
         if value.const_value is not None and is_constant(value):
@@ -102,11 +115,11 @@ class Inference:
         else:
             value.shape = None
 
-    def _name(self, dim: Dim) -> int | str:
+    def _name(self, dim: Dim, declared: str | None = None) -> int | str:
         if isinstance(dim, int):
             return dim
         if dim not in self._names:
-            name = dim.text
+            name = f"{declared} ({dim})" if declared in self._dims else declared or dim.text
             while name in self._dims:
                 name += "'"
             self._names[dim], self._dims[name] = name, dim

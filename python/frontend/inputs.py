@@ -45,9 +45,9 @@ def _fits(default: onnx_ir.TensorProtocol, value: onnx_ir.Value) -> bool:
 
 
 def fix_shapes(model: onnx_ir.Model, shapes: Mapping[str, Sequence[int]]) -> None:
-    """Makes inputs static. Fixing a named dim fixes it in every input that has it."""
+    """Makes inputs static. A named dim is also fixed in the inputs whose shapes are not given."""
     inputs = {value.name: value for value in model.graph.inputs}
-    fixed: dict[str | None, tuple[int, str]] = {}
+    fixed: dict[str | None, set[int]] = {}
     for name, sizes in shapes.items():
         if name not in inputs:
             known = ", ".join(f"'{other}'" for other in inputs) or "none"
@@ -57,27 +57,22 @@ def fix_shapes(model: onnx_ir.Model, shapes: Mapping[str, Sequence[int]]) -> Non
             raise Error(f"input '{name}': the sizes in {given} must be from 0 to {MAX_ELEMENTS}")
         declared = inputs[name].shape
         if declared is None:
-            declared = inputs[name].shape = onnx_ir.Shape(given)
+            declared = onnx_ir.Shape(given)
         if len(given) != len(declared):
             raise Error(
                 f"input '{name}' has rank {len(declared)}, {declared}, but {given} was given"
             )
         for axis, (dim, size) in enumerate(zip(declared, given, strict=True)):
-            if isinstance(dim, int):
-                if dim != size:
-                    raise Error(f"axis {axis} of input '{name}' is always {dim}, not {size}")
-                continue
-            earlier, source = fixed.setdefault(dim.value, (size, name))
-            if earlier != size:
-                raise Error(
-                    f"dim '{dim}' is given as {earlier} for input '{source}' "
-                    f"and as {size} for input '{name}'"
-                )
+            if not isinstance(dim, int):
+                fixed.setdefault(dim.value, set()).add(size)
+            elif dim != size:
+                raise Error(f"axis {axis} of input '{name}' is always {dim}, not {size}")
+        inputs[name].shape = onnx_ir.Shape(given)
+    agreed = {name: size for name, (size, *others) in fixed.items() if not others}
     for value in inputs.values():
         if value.shape is not None:
             value.shape = onnx_ir.Shape(
-                fixed[dim.value][0] if not isinstance(dim, int) and dim.value in fixed else dim
-                for dim in value.shape
+                dim if isinstance(dim, int) else agreed.get(dim.value, dim) for dim in value.shape
             )
         if value.const_value is not None and not _fits(value.const_value, value):
             value.const_value = None  # the caller now has to give it

@@ -12,6 +12,10 @@ Rule = Callable[[Op], Sequence[Sequence[Dim]]]
 RULES: dict[str, Rule] = {}
 # For ops that ONNX does not know. By default the one result has the type of the first input.
 RESULT_TYPES: dict[str, list[DataType | None]] = {}
+BROADCASTING = (
+    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less "
+    "LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
+)
 
 
 def _rule(kinds: str) -> Callable[[Rule], Rule]:
@@ -26,10 +30,7 @@ def _with(shape: Shape, axis: int, *dims: Dim) -> Shape:
     return (*shape[:axis], *dims, *shape[axis + 1 :])
 
 
-@_rule(
-    "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less "
-    "LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor"
-)
+@_rule(BROADCASTING)
 def _broadcast(op: Op) -> list[Shape]:
     return [geometry.broadcast_shapes(op, [op.shape(i) for i in range(len(op.facts))])]
 

@@ -10,12 +10,22 @@ from kpad.frontend.appends import stack_one_list
 from kpad.frontend.constants import add_initializer, is_constant
 from kpad.frontend.control_flow import CONTROL_FLOW, ControlFlow
 from kpad.frontend.definitions import DEFINITIONS, apply_definition
-from kpad.frontend.facts import MAX_CONTENT, Fact, Op, Shape, Unsupported, fact_of, set_refusal
+from kpad.frontend.facts import (
+    MAX_CONTENT,
+    Fact,
+    Op,
+    Shape,
+    Unsupported,
+    fact_of,
+    set_refusal,
+    set_renames,
+)
 from kpad.frontend.folding import NONDETERMINISTIC
 from kpad.frontend.functions import body_of, splice
 from kpad.frontend.graphs import Names, is_used, redirect_uses, remove_node, replace_outputs
 from kpad.frontend.inference import Inference, attribute_key, tensor_key
 from kpad.frontend.least_sizes import raise_least_sizes
+from kpad.frontend.ties import add_ties, tie_dims, ties_in
 from kpad.symbolic import product
 
 _SHAPE_ONLY = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile")
@@ -26,9 +36,10 @@ def simplify(model: onnx_ir.Model, expand: Callable[[Op], bool] = lambda op: Fal
 
     A node for which `expand` holds is replaced by its definition in other ops, if it has one.
     """
-    _Sweep(model, model.graph, expand, Inference(model), Names(model.graph)).run()
-    if raise_least_sizes(model.graph):
-        simplify(model, expand)
+    while True:
+        _Sweep(model, model.graph, expand, Inference(model), Names(model.graph)).run()
+        if not tie_dims(model) and not raise_least_sizes(model.graph):
+            return
 
 
 def remove_dead_code(graph: onnx_ir.Graph) -> None:
@@ -116,9 +127,12 @@ class _Sweep:
             self._merge_with_twin(node)
 
     def _simplify_body(self, body: onnx_ir.Graph) -> None:
+        set_renames(body, self._inference.renames(self._graph, body))
         _Sweep(self._model, body, self._expand, self._inference, self._names).run()
 
     def _splice(self, node: onnx_ir.Node, body: onnx_ir.Graph) -> None:
+        if ties_in(body):
+            add_ties(self._graph, ties_in(body))
         for value in splice(node, body, self._names):
             self._inference.record_constant(value)
 

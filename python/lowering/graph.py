@@ -19,14 +19,17 @@ from kpad.frontend.facts import (
     Op,
     UnknownInput,
     Unsupported,
+    fact_in,
     fact_of,
     refusal_of,
+    renames_in,
 )
 from kpad.frontend.graphs import describe, is_used, kind_of, subgraphs
 from kpad.frontend.least_sizes import least_sizes_of
 from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.frontend.ordering import order_for_memory
 from kpad.frontend.simplifier import simplify
+from kpad.frontend.ties import declared_names
 from kpad.ir.ops import find_ops
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
@@ -37,7 +40,7 @@ from kpad.lowering.scalars import INDEX, SUPPORTED
 from kpad.lowering.signature import ENTRY, signature_of
 from kpad.lowering.size_checks import check_sizes
 from kpad.lowering.tensors import Tensor, filled, natural, tensor_type
-from kpad.program import Signature
+from kpad.program import Signature, input_dim_name
 from kpad.symbolic import symbol
 from kpad.weights import Weights
 
@@ -77,7 +80,7 @@ def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
             module.operation.verify()
         except ir.MLIRError as error:
             raise Error(f"the model's shapes or types are inconsistent: {error}") from error
-    return Lowered(module, signature_of(graph, weights), weights)
+    return Lowered(module, signature_of(model, weights), weights)
 
 
 def _check_input_types(graph: onnx_ir.Graph) -> None:
@@ -124,7 +127,13 @@ class _GraphLowering:
     def __init__(self, model: onnx_ir.Model, block: ir.Block) -> None:
         self.builder = Builder(block)
         self._graph = model.graph
-        self.is_nested = False
+        self._body: onnx_ir.Graph | None = None  # the innermost one that is being lowered
+        self._names = declared_names(self._graph)
+        self._places = {
+            input_dim_name(position, axis): f"axis {axis} of '{value.name}'"
+            for position, value in enumerate(self._graph.inputs)
+            for axis in range(len(value.shape or ()))
+        }
         self._tensors: ChainMap[onnx_ir.Value, Tensor] = ChainMap()
         self._refused: dict[onnx_ir.Node, Unsupported] = {}
         self._copies: Counter[onnx_ir.Graph] = Counter()
@@ -132,9 +141,14 @@ class _GraphLowering:
         for value, argument in zip(self._graph.inputs, block.arguments, strict=True):
             fact = fact_of(value)
             assert fact.shape is not None and fact.dtype is not None
+            self.builder.sizes.subject = f"input '{value.name}'"
             self.builder.sizes.bind_argument(fact.shape, argument)
             lowered = Tensor(fact.dtype, fact.shape, argument, natural(len(fact.shape)))
             self._tensors[value] = filled(0, fact.dtype, fact.shape) if 0 in fact.shape else lowered
+
+    @property
+    def is_nested(self) -> bool:
+        return self._body is not None
 
     def run(self) -> list[ir.Value]:
         for value in self._graph.inputs:
@@ -168,8 +182,9 @@ class _GraphLowering:
                 f"{self.builder.sizes.subject}: it is nested in too many loops that run twice; "
                 f"the limit is {_MAX_COPIES} copies of a body"
             )
-        outer = self._tensors, self.is_nested, self.builder.sizes.subject
-        self._tensors, self.is_nested = self._tensors.new_child(), True
+        self._require_ties(body)
+        outer = self._tensors, self._body, self.builder.sizes.subject
+        self._tensors, self._body = self._tensors.new_child(), body
         try:
             for value, given in zip(body.inputs, inputs, strict=True):
                 if given is not None:
@@ -177,7 +192,13 @@ class _GraphLowering:
             self._lower_nodes(body)
             return [self.tensor(value) for value in body.outputs]
         finally:
-            self._tensors, self.is_nested, self.builder.sizes.subject = outer
+            self._tensors, self._body, self.builder.sizes.subject = outer
+
+    def _require_ties(self, body: onnx_ir.Graph) -> None:
+        for old, new in renames_in(body).items():
+            places = " and ".join(self._places[str(size)] for size in (new, old))
+            cause = f"in this branch, dim '{self._names[old]}' must agree between {places}"
+            self.builder.sizes.require_equal(symbol(old), new, cause)
 
     def _lower_nodes(self, graph: onnx_ir.Graph) -> None:
         for node in graph:
@@ -223,7 +244,8 @@ class _GraphLowering:
             raise _Blocked
         if value not in self._tensors:
             self._tensors[value] = known_tensor(self.builder, fact_of(value))
-        return self._tensors[value]
+        shape = fact_in(self._body, value).shape or ()
+        return views.retype(self.builder, self._tensors[value], shape)
 
     def _lower_node(self, node: onnx_ir.Node) -> None:
         facts = [fact_of(value) for value in node.outputs if is_used(value)]

@@ -134,6 +134,7 @@ def _blank(b: Builder, like: Tensor) -> Tensor:
     """IREE would merge two `tensor.empty` of one shape, and then update both in the same place."""
     if 0 in like.shape:
         return like
+    b.sizes.require_countable(like.shape)
     value = flow.tensor_alloca(tensor_type(like.shape, like.dtype), b.dynamic(like.shape))
     return Tensor(like.dtype, like.shape, value, natural(like.rank))
 

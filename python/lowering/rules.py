@@ -17,7 +17,8 @@ from kpad.symbolic import Dim
 class Host(Protocol):
     """The lowering of the graph that a node is in."""
 
-    is_nested: bool
+    @property
+    def is_nested(self) -> bool: ...
 
     def tensor(self, value: onnx_ir.Value) -> Tensor: ...
 

@@ -1,13 +1,14 @@
 """What the runtime needs to know about a graph's inputs and outputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir
 
 from kpad.frontend.facts import Op, fact_of
 from kpad.frontend.graphs import kind_of
+from kpad.frontend.ties import declared_names, stretchable_symbols
 from kpad.program import Signature, TensorSpec, input_dim_name
-from kpad.symbolic import Dim
 from kpad.weights import Weights
 
 ENTRY = "main"
@@ -23,29 +24,31 @@ KEEP_ELEMENTS = (
 )
 
 
-def signature_of(graph: onnx_ir.Graph, weights: Weights) -> Signature:
+def signature_of(model: onnx_ir.Model, weights: Weights) -> Signature:
     """Adds the inputs' defaults to `weights`."""
-    names: dict[Dim, str] = {}
-    for position, value in enumerate(graph.inputs):
-        dims = zip(fact_of(value).shape or (), value.shape or (), strict=True)
-        for axis, (dim, declared) in enumerate(dims):
-            if not isinstance(dim, int) and str(declared) != input_dim_name(position, axis):
-                names[dim] = str(declared)
-    limits = _index_limits(graph)
+    graph = model.graph
+    names = {own: name for own, name in declared_names(graph).items() if name != own}
+    limits, stretchable = _index_limits(graph), stretchable_symbols(model)
 
-    def spec(
-        value: onnx_ir.Value, default: str | None = None, limit: int | None = None
-    ) -> TensorSpec:
+    def spec(value: onnx_ir.Value) -> TensorSpec:
         fact = fact_of(value)
         assert fact.dtype is not None and fact.shape is not None
-        shape = tuple(dim if isinstance(dim, int) else names.get(dim) for dim in fact.shape)
-        return TensorSpec(value.name or "", fact.dtype.numpy().name, shape, default, limit)
+        shape = tuple(dim if isinstance(dim, int) else names.get(str(dim)) for dim in fact.shape)
+        return TensorSpec(value.name or "", fact.dtype.numpy().name, shape)
 
     inputs = []
     for position, value in enumerate(graph.inputs):
-        data = value.const_value
-        default = None if data is None else weights.add(data.numpy, f"default{position}")
-        inputs.append(spec(value, default, limits.get(value)))
+        data, shape = value.const_value, fact_of(value).shape or ()
+        axes = (axis for axis in range(len(shape)) if input_dim_name(position, axis) in stretchable)
+        inputs.append(
+            replace(
+                spec(value),
+                default=None if data is None else weights.add(data.numpy, f"default{position}"),
+                index_limit=limits.get(value),
+                symbols=tuple(None if isinstance(dim, int) else str(dim) for dim in shape),
+                stretchable=tuple(axes),
+            )
+        )
     return Signature(ENTRY, tuple(inputs), tuple(map(spec, graph.outputs)))
 
 

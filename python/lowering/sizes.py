@@ -45,12 +45,20 @@ class Sizes:
         self._late.add(str(name))
 
     def bind_argument(self, shape: Sequence[Dim], argument: ir.Value) -> None:
-        """Reads the symbols that have no value yet from an argument of that shape."""
+        """Reads the symbols that have no value yet from an argument of that shape.
+
+        It checks the others, since a caller other than kpad's runtime may not have.
+        """
         for axis, dim in enumerate(shape):
-            if self.is_unbound(dim):
-                position = self.value(axis)
-                with self._place():
-                    self._symbols[str(dim)] = tensor.dim(argument, position)
+            if isinstance(dim, int):
+                continue
+            position = self.value(axis)
+            with self._place():
+                size = tensor.dim(argument, position)
+                if (known := self._symbols.setdefault(str(dim), size)) is not size:
+                    cause = f"its axis {axis} must agree with an earlier one of the same name"
+                    agrees = Scalar(size, INDEX).equals(Scalar(known, INDEX))
+                    cf.AssertOp(agrees.value, f"{self.subject}: {cause}")
         if 0 not in shape:  # it is in memory
             factors, bound = _as_bounded_product(shape)
             self._bounds[factors] = min(bound, self._bounds.get(factors, bound))

@@ -21,9 +21,20 @@ def names_text(specs: Iterable[TensorSpec]) -> str:
 
 
 def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    """Returns the size of each named dim."""
+    """Returns the size of each named dim, as the first input with that name has it."""
     sizes: dict[str, int] = {}
-    owners: dict[str, str] = {}
+    for spec, shape in zip(specs, full_shapes(specs, shapes), strict=True):
+        for dim, size in zip(spec.shape, shape, strict=True):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, size)
+    return sizes
+
+
+def full_shapes(
+    specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]
+) -> list[tuple[int, ...]]:
+    """The shapes that the module takes, in which a 1 that may be stretched has been."""
+    found: dict[str, tuple[int, str]] = {}
     for spec, shape in zip(specs, shapes, strict=True):
         if len(shape) != len(spec.shape) or any(
             isinstance(dim, int) and dim != size
@@ -33,15 +44,21 @@ def check_shapes(specs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -
                 f"input {spec.name!r} has shape {shape_text(shape)}; "
                 f"the model takes {shape_text(spec.shape)}"
             )
-        for dim, size in zip(spec.shape, shape, strict=True):
-            if isinstance(dim, str):
-                owner = owners.setdefault(dim, spec.name)
-                if sizes.setdefault(dim, size) != size:
+        for axis, (key, size) in enumerate(zip(spec.symbols or spec.shape, shape, strict=True)):
+            if isinstance(key, str) and (size != 1 or axis not in spec.stretchable):
+                earlier, owner = found.setdefault(key, (size, spec.name))
+                if earlier != size:
                     raise Error(
-                        f"dim {dim!r} is {sizes[dim]} in input {owner!r} "
+                        f"dim {spec.shape[axis]!r} is {earlier} in input {owner!r} "
                         f"but {size} in input {spec.name!r}; they must agree"
                     )
-    return sizes
+    return [
+        tuple(
+            found[key][0] if isinstance(key, str) and key in found else size
+            for key, size in zip(spec.symbols or spec.shape, shape, strict=True)
+        )
+        for spec, shape in zip(specs, shapes, strict=True)
+    ]
 
 
 class FeedChecker:
@@ -76,9 +93,14 @@ class FeedChecker:
             arrays.append(value)
         shapes = [array.shape for array in arrays]
         if shapes != self._checked_shapes:
-            check_shapes(self._specs, shapes)
+            if (full := full_shapes(self._specs, shapes)) != shapes:
+                return list(map(_stretched, arrays, full))
             self._checked_shapes = shapes
         return arrays
+
+
+def _stretched(array: Array, shape: tuple[int, ...]) -> Array:
+    return array if array.shape == shape else np.broadcast_to(array, shape).copy()
 
 
 def _convert(spec: TensorSpec, dtype: np.dtype[Any], value: Any) -> Array:
