@@ -7,6 +7,7 @@ import onnx_ir
 from kpad.weights import Array
 
 SMALL = 1 << 16  # elements; a larger constant is computed only when it is read
+MAX_GROWN = 1 << 24  # elements of a folded result that is larger than its inputs together
 
 
 def is_constant(value: onnx_ir.Value | None) -> bool:

@@ -3,20 +3,19 @@
 import operator
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import onnx
 import onnx_ir
 
 from kpad.frontend import geometry
-from kpad.frontend.constants import SMALL, lazy_tensor
+from kpad.frontend.constants import MAX_GROWN, SMALL, lazy_tensor
+from kpad.frontend.evaluators import EVALUATORS
 from kpad.frontend.facts import MAX_CONTENT, Fact, Op, Unsupported, as_objects, constant_fact
-from kpad.frontend.graphs import subgraphs
 from kpad.symbolic import Dim, floordiv, is_at_most, is_nonnegative, maximum, minimum, product
 from kpad.weights import Array
 
-MAX_GROWN = 1 << 24  # elements of a folded result that is larger than its inputs together
 MAX_LAZY_STEPS = 32  # ops that are run again each time a lazy constant is read
 _STEPS = "kpad.steps"
 
@@ -34,73 +33,9 @@ NONDETERMINISTIC = frozenset(
     ]
 )
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_UFUNCS: dict[str, Any] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Equal": np.equal,
-    "Where": np.where,
-}
-# ONNX's reference code for these is one vectorized step, so it is fit for weights.
-_FAST_IN_REFERENCE = frozenset(
-    [
-        "Abs",
-        "And",
-        "Cast",
-        "Ceil",
-        "Clip",
-        "Cos",
-        "Div",
-        "Exp",
-        "Floor",
-        "Greater",
-        "GreaterOrEqual",
-        "Less",
-        "LessOrEqual",
-        "Log",
-        "MatMul",
-        "Max",
-        "Min",
-        "Not",
-        "Or",
-        "Pad",
-        "Pow",
-        "QuantizeLinear",
-        "Range",
-        "Reciprocal",
-        "ReduceL2",
-        "ReduceMean",
-        "ReduceSum",
-        "Relu",
-        "Round",
-        "Sigmoid",
-        "Sin",
-        "Split",
-        "Sqrt",
-        "Sum",
-        "Tanh",
-        "Tile",
-        "Trilu",
-    ]
-)
-# These are left to the lowering: a quantized weight stays small, and the reference is slow or
-# differs from the specification on windows.
-_NEVER = NONDETERMINISTIC | frozenset(
-    [
-        "AveragePool",
-        "Conv",
-        "ConvTranspose",
-        "DequantizeLinear",
-        "LRN",
-        "LpPool",
-        "MaxPool",
-        "Resize",
-    ]
-)
 
 
-def fold(op: Op, results: list[Fact], opset: int) -> list[Fact]:
+def fold(op: Op, results: list[Fact], opset: int = 0) -> list[Fact]:
     """`results`, with constants or contents where the inputs decide them."""
     given = [fact for fact in op.facts if fact is not None]
     if op.kind in ("Shape", "Size") and given[0].shape is not None:
@@ -108,11 +43,11 @@ def fold(op: Op, results: list[Fact], opset: int) -> list[Fact]:
         dims = shape[op.attr("start", 0) : op.attr("end")]
         content = as_objects(dims) if op.kind == "Shape" else as_objects([product(shape)], ())
         return [_with_content(results[0], content)]
-    if op.kind in _NEVER or any(fact.tensor is None and fact.content is None for fact in given):
+    if any(fact.tensor is None and fact.content is None for fact in given):
         return results
     try:
         if all(fact.tensor is not None for fact in given):
-            return _fold_constants(op, results, opset)
+            return _fold_constants(op, results)
         return _fold_contents(op, results)
     except Unsupported:
         return results
@@ -153,30 +88,29 @@ def check_indices(op: Op, indices: Array, size: Dim) -> None:
                 raise op.error(f"index {index} is out of range for an axis of size {size}")
 
 
-def _fold_constants(op: Op, results: list[Fact], opset: int) -> list[Fact]:
-    if any(True for _ in subgraphs(op.node)) or any(fact.dtype is None for fact in results):
+def _fold_constants(op: Op, results: list[Fact]) -> list[Fact]:
+    if any(fact.dtype is None for fact in results):
         return results
     tensors = [None if fact is None else fact.tensor for fact in op.facts]
     read = sum(tensor.size for tensor in tensors if tensor is not None)
     sizes = [fact.size for fact in results]
     written = sum(size or 0 for size in sizes)
-    if written > max(read, MAX_GROWN):
+    if written > max(read, MAX_GROWN) or (found := _evaluation(op, results)) is None:
         return results
-    direct = _direct(op, results[0]) if None not in sizes else None
-    compute = (lambda x: [direct(x)]) if direct else _reference(op, opset)
+    compute, can_wait = found
 
     def run() -> list[Array]:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             arrays = compute([None if tensor is None else tensor.numpy() for tensor in tensors])
             return [
-                np.asarray(array, fact.dtype.numpy() if fact.dtype else None)
+                np.asarray(array).astype(fact.dtype.numpy() if fact.dtype else None, copy=False)
                 for array, fact in zip(arrays, results, strict=False)
             ]
 
     if max(read, written) <= SMALL or op.kind == "ConstantOfShape":
         try:
             arrays = run()
-        except Exception:  # the reference raises anything; the lowering gives the better message
+        except (IndexError, OverflowError, ValueError):  # the lowering gives the better message
             return results
         if len(arrays) != len(results) or any(
             fact.size is not None and fact.shape != array.shape
@@ -185,7 +119,7 @@ def _fold_constants(op: Op, results: list[Fact], opset: int) -> list[Fact]:
             return results
         return [constant_fact(onnx_ir.Tensor(array)) for array in arrays]
     steps = 1 + sum(tensor.meta.get(_STEPS, 0) for tensor in tensors if tensor is not None)
-    if None in sizes or steps > MAX_LAZY_STEPS or not (direct or op.kind in _FAST_IN_REFERENCE):
+    if None in sizes or steps > MAX_LAZY_STEPS or not can_wait:
         return results
 
     def deferred(position: int, fact: Any) -> Fact:
@@ -196,35 +130,14 @@ def _fold_constants(op: Op, results: list[Fact], opset: int) -> list[Fact]:
     return [deferred(position, fact) for position, fact in enumerate(results)]
 
 
-def _direct(op: Op, result: Fact) -> Evaluate | None:
-    if op.kind in _UFUNCS:
-        ufunc = _UFUNCS[op.kind]
-        return lambda x: ufunc(*x)
-    if op.kind == "ConstantOfShape":
-        value = op.attr("value")
-        element = np.float32(0) if value is None else value.numpy().reshape(())
-        return lambda x: np.broadcast_to(element, tuple(x[0]))
-    if op.kind == "Cast" and all(t and t.numpy().kind in "biuf" and t.numpy().isbuiltin == 1
-                                 for t in (op.fact(0).dtype, result.dtype)):  # fmt: skip
-        return lambda x: x[0]
-    return _movement(op, result)
-
-
-def _reference(op: Op, opset: int) -> Evaluate:
-    proto = onnx_ir.serde.serialize_node(op.node)
-    for position, name in enumerate(proto.input):
-        proto.input[position] = name and f"x{position}"
-
-    def compute(arrays: Sequence[Any]) -> Any:
-        from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
-
-        feeds = {name: array for name, array in zip(proto.input, arrays, strict=False) if name}
-        # Given a bare node, it would take the newest opset.
-        graph = onnx.GraphProto(node=[proto])
-        wanted = [name for name in proto.output if name]
-        return ReferenceEvaluator(graph, opsets={"": opset}).run(wanted, feeds)
-
-    return compute
+def _evaluation(op: Op, results: list[Fact]) -> tuple[Evaluate, bool] | None:
+    """What computes the node's results, and whether that may wait until a large one is read."""
+    if results[0].size is not None and (move := _movement(op, results[0])):
+        return (lambda x: [move(x)]), True
+    evaluator = EVALUATORS.get(op.kind)
+    if evaluator is None or not evaluator.accepts(op, results):
+        return None
+    return partial(evaluator.run, op), evaluator.for_weights
 
 
 def _decide(always: bool, never: bool) -> bool:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import onnx_ir as ir
 
+from kpad.frontend.nodes import NARROW_FLOATS
 from kpad.fusions.builder import Builder
 from kpad.fusions.guards import (
     attribute,
@@ -79,6 +80,8 @@ def subtract(
 def binary_sum(op: Builder, a: ir.Value, b: ir.Value) -> Replacement:
     """A Sum of two or three inputs becomes the Adds that other rules look for."""
     require(len(op.root.inputs) <= 3, "there are more than three addends")
+    is_rounded_again = len(op.root.inputs) == 3 and op.result.dtype in NARROW_FLOATS
+    require(not is_rounded_again, "the partial sum would be rounded to a narrow float")
     total = op.Add(a, b)
     return total if len(op.root.inputs) == 2 else op.Add(total, operand(op.root, 2))
 
