@@ -22,10 +22,12 @@ from kpad.converters.fast_paths import PLAIN_FORMS
 from kpad.converters.pytorch import export_module
 from kpad.converters.snapshots import Snapshot, snapshot_of
 from kpad.errors import Error
+from kpad.frontend.limits import node_lists
 from kpad.weights import Array
 
 _OPTIONS = ("padding", "precision", "save_to", "threads", "tuning_log")
 _KEPT_VARIANTS = 128  # one graph serves every layer of a kind
+_RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "RandomNormalLike", "RandomUniformLike")
 _SAVED = itertools.count()
 
 
@@ -70,6 +72,7 @@ def _is_pure(inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
 @dataclass(frozen=True)
 class _Variant:
     model: kpad.Model
+    is_random: bool
     watches: list[weakref.ref[Snapshot]]  # each drops this variant when its weight is superseded
 
     def takes(self, tensors: Sequence[Any]) -> bool:
@@ -121,11 +124,13 @@ class _PureGraph:
         if variant is None or not variant.takes(tensors):
             drop = partial(self._variants.pop, key)  # whose argument serves as pop's default
             watches = [weakref.ref(snapshot, drop) for snapshot in snapshots.values()]
-            variant = _Variant(self._compile(arguments, data), watches)
+            variant = _Variant(*self._compile(arguments, data), watches)
         self._variants[key] = variant
         if len(self._variants) > _KEPT_VARIANTS:
             self._variants.popitem(last=False)
 
+        if variant.is_random:  # so that it follows torch.manual_seed
+            variant.model.reseed(int(torch.randint(2**63 - 1, ())))
         names = (spec.name for spec in variant.model.inputs)
         arrays = iter(variant.model.run(None, dict(zip(names, map(_array, tensors), strict=True))))
         return [
@@ -142,7 +147,8 @@ class _PureGraph:
         is_weight = isinstance(argument, torch.nn.Parameter) or position in self._statistics
         return snapshot_of(argument) if is_weight and argument.numel() else None
 
-    def _compile(self, arguments: Sequence[Any], data: Mapping[int, Any]) -> kpad.Model:
+    def _compile(self, arguments: Sequence[Any], data: Mapping[int, Any]) -> tuple[kpad.Model, bool]:
+        """The model, and whether it draws random numbers."""
         graph, dims = self._graph, list(map(self._dim_of, self._inputs))
         # PyTorch keeps what it has traced, and the exporter's reads would look like writes.
         with _disable_current_modes():
@@ -173,7 +179,8 @@ class _PureGraph:
             with contextlib.suppress(OSError):  # saving names the cause
                 Path(folder).mkdir(parents=True)
             model.save(Path(folder, f"graph{next(_SAVED)}.kpad"))
-        return model
+        bodies = node_lists(exported)
+        return model, any(node.op_type in _RANDOM_OPS for nodes in bodies for node in nodes)
 
 
 def _inputs_and_outputs(graph: Any) -> tuple[list[Any], list[Any]]:

@@ -16,6 +16,7 @@ from kpad.converters.aten.tables import (
     translates,
 )
 from kpad.errors import Error
+from kpad.frontend.notes import NO_GRADIENT, ROW_WITHOUT_GRADIENT
 
 
 @translates(aten.reshape.default)
@@ -67,11 +68,31 @@ def _diagonal(op: Any, x: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) ->
     return x[..., places, places]
 
 
+@rewrites(aten.diagonal_scatter.default)
+def _diagonal_scatter(
+    op: Any, x: Any, source: Any, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Any:
+    planes, places = x.movedim((dim1, dim2), (-2, -1)), torch.arange(source.shape[-1])
+    indices = [*[None] * (x.dim() - 2), places + max(-offset, 0), places + max(offset, 0)]
+    return aten.index_put(planes, indices, source.to(x.dtype)).movedim((-2, -1), (dim1, dim2))
+
+
 @translates(aten.embedding.default)
 def _embedding(table: Any, indices: Any, padding_idx: int = -1, *gradient_options: Any) -> Any:
     """A negative index fails, where ONNX would count it from the end."""
     count = ops.CastLike(ops.Squeeze(ops.Shape(table, end=1)), indices)
-    return ops.Gather(table, ops.Where(ops.Less(indices, 0), count, indices))
+    rows = ops.Gather(table, ops.Where(ops.Less(indices, 0), count, indices))
+    if padding_idx >= 0 and table.dtype.is_floating_point():
+        rows.producer().metadata_props[ROW_WITHOUT_GRADIENT] = str(padding_idx)
+    return rows
+
+
+@translates(aten.detach.default)
+def _detach(x: Any) -> Any:
+    result = ops.Identity(x)
+    if x.dtype.is_floating_point():
+        result.producer().metadata_props[NO_GRADIENT] = "true"
+    return result
 
 
 def _positions(indices: Any) -> list[Any]:

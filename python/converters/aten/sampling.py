@@ -9,6 +9,12 @@ from kpad.converters.aten.tables import KEEP, aten, rewrites, widened
 _BITS = 20  # that one uniform float32 surely holds
 
 
+@rewrites(aten.dropout.default)
+def _dropout(op: Any, x: Any, ratio: float, train: bool) -> Any:
+    """One that is off leaves no node, so that its graph does not count as random."""
+    return KEEP if train and ratio else x
+
+
 @rewrites(aten.multinomial.default)
 def _multinomial(op: Any, weights: Any, count: Any, replacement: bool = False, **named: Any) -> Any:
     """The exporter always draws with replacement. Without, the winners of a race are a draw."""

@@ -1,0 +1,4 @@
+"""Keys in a node's metadata, for what an importer knows and ONNX cannot say."""
+
+NO_GRADIENT = "kpad.no_gradient"  # on a node with one float result, as after PyTorch's `detach`
+ROW_WITHOUT_GRADIENT = "kpad.row_without_gradient"  # on a Gather from a table: its `padding_idx`
