@@ -20,6 +20,10 @@ from kpad.targets import find_target
 def main(arguments: Namespace) -> None:
     if arguments.name is not None and arguments.emit not in ("so", "c"):
         raise Error("--name is for --emit so and --emit c")
+    if arguments.seed is not None and arguments.emit not in ("so", "c", "vmfb"):
+        raise Error(
+            "--seed is for --emit so, c and vmfb; an artifact takes its seed when it is run"
+        )
     with progress_on_stderr() as progress:
         lines = (_write_artifact if arguments.emit == "kpad" else _emit)(arguments, progress)
     print(*lines, sep="\n")
@@ -54,6 +58,6 @@ def _emit(arguments: Namespace, progress: Progress) -> list[str]:
     artifact = artifact or _compiled(arguments, progress)
     progress(f"writing {output}")
     try:
-        return write_files(artifact, kind, output, arguments.name)
+        return write_files(artifact, kind, output, arguments.name, arguments.seed)
     except Error as failure:
         raise Error(f"{model}: {failure}") from None

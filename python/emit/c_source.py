@@ -6,6 +6,7 @@ from math import prod
 
 from kpad.emit.c_interface import Argument, Interface
 from kpad.emit.c_text import from_template, quoted, rows
+from kpad.emit.keys import Variable
 from kpad.emit.plan import (
     Block,
     Check,
@@ -58,13 +59,14 @@ class Source:
         self._kernels: dict[str, int] = {}
         self._messages: dict[str, int] = {}
         self._spans: list[str] = []
-        self._constants: list[int] = []
+        self._constants: list[int | Variable] = []
         self._setup, self._commands = self._table(plan.setup), self._table(plan.commands)
 
-    def text(self, target: Target) -> str:
+    def text(self, target: Target, seed: int | None = None) -> str:
         interface, plan = self._interface, self._plan
         dispatches = [c for c in (*plan.setup, *plan.commands) if isinstance(c, Dispatch)]
-        constants = (self._constants[at : at + 8] for at in range(0, len(self._constants), 8))
+        words = [0 if isinstance(word, Variable) else word for word in self._constants]
+        constants = (words[at : at + 8] for at in range(0, len(words), 8))
         length = f" with vectors of {target.vector_bits} bits" if target.vector_bits else ""
         model = from_template(
             "model.c.in",
@@ -79,6 +81,8 @@ class Source:
             messages=rows(map(quoted, self._messages), "NULL"),
             spans=rows(self._spans),
             constants=rows((_listed(f"{word}u" for word in line) for line in constants), "0"),
+            keys="".join(f"  {line}\n" for line in self._key_statements()),
+            seed="fresh_seed(engine)" if seed is None else f"UINT64_C({seed})",
             setup=self._setup,
             commands=self._commands,
             arena_size=self._work_size + self._staging_size,
@@ -95,6 +99,12 @@ class Source:
         )
         # The runtime comes first, since it chooses what the system's headers declare.
         return "\n".join([from_template("runtime.c"), interface.header(target.name), model])
+
+    def _key_statements(self) -> Iterator[str]:
+        places = [(n, word) for n, word in enumerate(self._constants) if isinstance(word, Variable)]
+        if places:
+            yield from self._plan.keys.statements()
+            yield from (f"words[{n}] = (uint32_t){word.name};" for n, word in places)
 
     def _argument(self, argument: Argument, staging: int) -> str:
         spec, default = argument.spec, self._defaults.get(argument)

@@ -37,7 +37,9 @@ def check_request(kind: str, target: Target, output: Path, name: str | None) -> 
         _check_generated(output)
 
 
-def write_files(artifact: Artifact, kind: str, output: Path, name: str | None = None) -> list[str]:
+def write_files(
+    artifact: Artifact, kind: str, output: Path, name: str | None = None, seed: int | None = None
+) -> list[str]:
     """Returns the lines to show."""
     with tempfile.TemporaryDirectory(prefix="kpad-") as scratch:
         folder = Path(scratch)
@@ -46,9 +48,9 @@ def write_files(artifact: Artifact, kind: str, output: Path, name: str | None = 
                 (folder / "listing").write_text(assembly(artifact), encoding="utf-8")
                 files, notes = {output: folder / "listing"}, list[str]()
             elif kind == "vmfb":
-                files, notes = _module(artifact, output, folder)
+                files, notes = _module(artifact, output, seed, folder)
             else:
-                files, notes = _library(artifact, kind, output, name, folder)
+                files, notes = _library(artifact, kind, output, name, seed, folder)
         except OSError as failure:
             raise Error(f"{folder}: cannot work there: {failure.strerror or failure}") from None
         _copy_all(files)
@@ -59,8 +61,10 @@ def write_files(artifact: Artifact, kind: str, output: Path, name: str | None = 
         ]
 
 
-def _module(artifact: Artifact, output: Path, folder: Path) -> tuple[dict[Path, Path], list[str]]:
-    vmfb.write_module(artifact, folder)
+def _module(
+    artifact: Artifact, output: Path, seed: int | None, folder: Path
+) -> tuple[dict[Path, Path], list[str]]:
+    vmfb.write_module(artifact, folder, seed)
     files, archive = {output: folder / vmfb.MODULE}, None
     if (folder / vmfb.ARCHIVE).exists():
         archive = output.with_name(f"{output.name.removesuffix('.vmfb')}.irpa")
@@ -69,9 +73,9 @@ def _module(artifact: Artifact, output: Path, folder: Path) -> tuple[dict[Path, 
 
 
 def _library(
-    artifact: Artifact, kind: str, output: Path, name: str | None, folder: Path
+    artifact: Artifact, kind: str, output: Path, name: str | None, seed: int | None, folder: Path
 ) -> tuple[dict[Path, Path], list[str]]:
-    library.write_parts(artifact, library_name(name, output.stem), folder)
+    library.write_parts(artifact, library_name(name, output.stem), folder, seed)
     header, source = {output.with_suffix(".h"): folder / library.HEADER}, folder / library.SOURCE
     if kind == "c":
         # Not plain .o, which is what compiling the C gives.

@@ -23,7 +23,7 @@ _LINKER_NAMES = {"x86_64": "elf_x86_64", "aarch64": "aarch64linux", "riscv64": "
 HEADER, SOURCE, KERNELS = "model.h", "model.c", "kernels.o"
 
 
-def write_parts(artifact: Artifact, name: str, folder: Path) -> None:
+def write_parts(artifact: Artifact, name: str, folder: Path, seed: int | None = None) -> None:
     """Writes HEADER, SOURCE and KERNELS, which takes no C compiler."""
     program = artifact.program()
     target, interface = program.described(), Interface.of(name, program.signature)
@@ -35,7 +35,7 @@ def write_parts(artifact: Artifact, name: str, folder: Path) -> None:
         plan = read_plan(module, program.signature.entry, sizes, artifact.weight_bytes)
     source = Source(interface, plan, artifact.weight_bytes)
     (folder / HEADER).write_text(interface.header(target.name))
-    (folder / SOURCE).write_text(f"/* {BANNER} */\n{source.text(target)}")
+    (folder / SOURCE).write_text(f"/* {BANNER} */\n{source.text(target, seed)}")
     with (folder / KERNELS).open("wb") as file:
         write_with_weights(file, kernels, source.prefix, source.weights)
 

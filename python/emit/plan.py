@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import TypeAlias
 
+from kpad.emit.keys import Keys, Variable
 from kpad.runtime.arrays import ALIGNMENT
 from kpad.weights import Array
 
@@ -35,7 +36,7 @@ class Span:
 class Dispatch:
     spans: tuple[Span, ...]
     kernel: str
-    constants: tuple[int, ...]
+    constants: tuple[int | Variable, ...]
     workgroups: tuple[int, ...]
     local_bytes: int
     grains: int = 0  # if not 0, the kernel cuts its work into any number of parts up to this
@@ -70,6 +71,7 @@ class Plan:
     outputs: list[Block] = field(default_factory=list)
     setup: list[Command] = field(default_factory=list)  # run once, before the first call
     commands: list[Command] = field(default_factory=list)
+    keys: Keys = field(default_factory=Keys)
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
         """Each use of a block, with the number of its command."""

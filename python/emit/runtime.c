@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #ifndef KPAD_NO_THREADS
 #include <pthread.h>
 #include <sched.h>
@@ -100,6 +101,8 @@ struct program {
   const char *const *kernels, *const *messages;
   const struct span *spans;
   const uint32_t *constants;
+  size_t constants_size;
+  void (*set_keys)(uint32_t *constants, uint64_t seed, uint64_t calls); /* of random ops */
   const struct command *setup, *commands;
 };
 
@@ -117,6 +120,8 @@ struct engine {
   const struct program *program;
   unsigned char **spaces, *arena, *local_memory;
   kernel_function **kernels;
+  uint32_t *constants; /* the program's, with this call's keys among them */
+  uint64_t seed, calls;
   struct member *members;
   unsigned size; /* of the team, with the calling thread as member 0 */
   char message[256];
@@ -331,7 +336,7 @@ static void dispatch(struct engine *engine, const struct command *command, void 
       .count_y = count[0] ? count[1] : 1,
       .count_z = count[0] ? (uint16_t)count[2] : 1,
       .constant_count = (uint16_t)command->constant_count,
-      .constants = engine->program->constants + command->first_constant,
+      .constants = engine->constants + command->first_constant,
       .binding_count = (uint8_t)command->span_count, .bindings = bindings, .lengths = lengths};
   if (members > 1)
     share(engine, members);
@@ -431,6 +436,7 @@ static int engine_call(struct engine *engine, const void *const *given) {
     if (is_input && !is_usable && argument->size) memcpy(spaces[n], data, argument->size);
     if ((status = check_indices(engine, argument, spaces[n]))) return status;
   }
+  program->set_keys(engine->constants, engine->seed, engine->calls++);
   if ((status = execute(engine, program->commands))) return status;
   for (size_t n = program->input_count; n < program->argument_count; n++)
     if (spaces[n] != given[n] && program->arguments[n].size)
@@ -444,6 +450,7 @@ static void engine_close(struct engine *engine) {
   free(engine->arena);
   free(engine->spaces);
   free(engine->kernels);
+  free(engine->constants);
   free(engine);
 }
 
@@ -471,9 +478,12 @@ static int engine_open(const struct program *program, int threads, struct engine
       aligned_alloc(ALIGNMENT, program->arena_size + size * program->local_size + ALIGNMENT);
   engine->spaces = calloc(ARGUMENTS + program->argument_count, sizeof *engine->spaces);
   engine->kernels = calloc(program->kernel_count + 1, sizeof *engine->kernels);
-  int status = engine->arena && engine->spaces && engine->kernels ? DONE : NO_MEMORY;
+  engine->constants = malloc(program->constants_size);
+  int status =
+      engine->arena && engine->spaces && engine->kernels && engine->constants ? DONE : NO_MEMORY;
   if (!status && program->kernel_count) status = find_kernels(engine);
   if (!status) {
+    memcpy(engine->constants, program->constants, program->constants_size);
     engine->spaces[WEIGHTS] = (unsigned char *)(uintptr_t)program->weights;
     engine->spaces[ARENA] = engine->arena;
     engine->local_memory = engine->arena + program->arena_size;
@@ -486,6 +496,18 @@ static int engine_open(const struct program *program, int threads, struct engine
   if (size > 1) start_team(engine, size);
   *opened = engine;
   return DONE;
+}
+
+/* It differs between runs and between contexts, and needs nothing but the C library. */
+__attribute__((unused)) static uint64_t fresh_seed(const struct engine *engine) {
+  struct timespec now = {0};
+#ifdef KPAD_NO_THREADS
+  now.tv_sec = time(NULL), now.tv_nsec = (long)clock();
+#else
+  clock_gettime(CLOCK_REALTIME, &now);
+#endif
+  uint64_t nanoseconds = (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+  return nanoseconds ^ (uint64_t)(uintptr_t)engine * UINT64_C(0x9E3779B97F4A7C15);
 }
 
 /* The length of this thread's scalable vectors, in bits. */

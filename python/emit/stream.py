@@ -10,6 +10,7 @@ from iree.compiler import ir
 from iree.compiler.passmanager import PassManager
 
 from kpad.emit.constants import constant_buffers
+from kpad.emit.keys import STATE, Keys, Variable
 from kpad.emit.plan import Block, Check, Command, Copy, Dispatch, Fill, Plan, Span
 from kpad.errors import Error
 from kpad.ir.integers import as_signed, evaluate, width_of
@@ -73,7 +74,7 @@ class _Data:
 
 
 class _Host:
-    """A value is an integer (a float is its bits), a `Span`, `_Data`, a string, or else None."""
+    """A value is an integer (a float is its bits), a `Span`, `_Data`, `Variable`, text or None."""
 
     def __init__(
         self,
@@ -90,11 +91,12 @@ class _Host:
         self._values: dict[ir.Value, Any] = {}
         self._globals: dict[str, Any] = {}
         self._commands: list[Command] = []
+        self._keys = Keys()
         self._is_set_up = False
         self._steps = 0
 
     def record(self, entry: str, input_sizes: Sequence[int]) -> Plan:
-        plan = Plan([Block(size) for size in input_sizes])
+        plan = Plan([Block(size) for size in input_sizes], keys=self._keys)
         self._commands = plan.setup
         for op in self._top:
             if op.name == "util.global":
@@ -104,6 +106,7 @@ class _Host:
             if op.name == "util.initializer":
                 self._run(op.regions[0], [])
         self._commands, self._is_set_up = plan.commands, True
+        self._globals.update(STATE)  # the C keeps those
         for span in self._run(self._symbols[entry].regions[0], list(map(Span.of, plan.inputs))):
             plan.add_output(span)
         return plan
@@ -142,6 +145,11 @@ class _Host:
             return operands
         if any(isinstance(operand, _Data) for operand in operands):
             return self._check(op, *operands)
+        is_use = op.name in ("stream.cmd.dispatch", "util.global.store")
+        if not is_use and any(isinstance(operand, Variable) for operand in operands):
+            if (variable := self._keys.compute(op, operands)) is None:
+                raise _unsupported(op)
+            return [variable]
         handler: Callable[..., Sequence[Any] | None] | None
         if handler := getattr(self, f"_on_{op.name.replace('.', '_')}", None):
             return handler(op.opview, *operands) or []
@@ -202,7 +210,7 @@ class _Host:
 
     def _on_util_global_store(self, op: ir.OpView, value: Any) -> None:
         name = op.attributes["global"].value
-        if self._is_set_up and value != self._globals[name]:
+        if self._is_set_up and name not in STATE and value != self._globals[name]:
             raise error_at(op.operation, f"it keeps state from call to call, and {_ADVICE}")
         self._globals[name] = value
 

@@ -6,11 +6,13 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.dialects import arith
 
+from kpad.emit.input_checks import add_input_checks
 from kpad.ir.constants import weight_key
 from kpad.ir.ops import find_ops, replace_op
 from kpad.passes.base import Compilation
-from kpad.pipelines.bytecode import compile_with_iree
+from kpad.pipelines.bytecode import compile_to_bytecode, compile_with_iree
 from kpad.pipelines.compiler import generate_kernels, stored_module
+from kpad.program import SEED
 from kpad.runtime.artifact import Artifact
 from kpad.runtime.devices import driver_name, worker_flags
 from kpad.runtime.session import parameter_index
@@ -21,13 +23,21 @@ MODULE, ARCHIVE = "model.vmfb", "weights.irpa"
 MOST_BYTES_INSIDE = 1 << 29
 
 
-def write_module(artifact: Artifact, folder: Path) -> None:
+def write_module(artifact: Artifact, folder: Path, seed: int | None = None) -> None:
     """Writes MODULE, and ARCHIVE if the weights are too large to go inside it."""
-    if sum(data.size for data in artifact.weight_bytes.values()) > MOST_BYTES_INSIDE:
-        parameter_index(artifact.weight_bytes).create_archive_file(str(folder / ARCHIVE))
-        (folder / MODULE).write_bytes(artifact.module.data)
-    else:
-        (folder / MODULE).write_bytes(_with_weights(artifact))
+    program = artifact.program()
+    with stored_module(program) as module:
+        generate_kernels(module, Compilation(program.weights))
+        add_input_checks(module, program.signature)
+        if seed is not None and SEED in (symbols := ir.SymbolTable(module)):
+            symbols[SEED].attributes["initial_value"] = ir.Attribute.parse(f"{seed} : i64")
+        if sum(data.size for data in artifact.weight_bytes.values()) > MOST_BYTES_INSIDE:
+            parameter_index(artifact.weight_bytes).create_archive_file(str(folder / ARCHIVE))
+            bytecode = compile_to_bytecode(module, program.described())
+        else:
+            _put_weights_inside(module, artifact)
+            bytecode = compile_with_iree(module, program.described())
+    (folder / MODULE).write_bytes(bytecode)
 
 
 def run_command(artifact: Artifact, module: Path, archive: Path | None) -> str:
@@ -39,20 +49,16 @@ def run_command(artifact: Artifact, module: Path, archive: Path | None) -> str:
     return shlex.join(words)
 
 
-def _with_weights(artifact: Artifact) -> bytes:
-    program = artifact.program()
-    with stored_module(program) as module:
-        generate_kernels(module, Compilation(program.weights))
-        blobs: dict[tuple[str, ir.Type], ir.Attribute] = {}
-        for op in find_ops(module, "flow.tensor.constant"):
-            if (key := weight_key(op.result)) in artifact.weight_bytes:
-                kind = op.result.type
-                if (key, kind) not in blobs:
-                    data = artifact.weight_bytes[key].data
-                    # IREE aligns it again. Its parser's own buffer is aligned to no more than 16.
-                    blobs[key, kind] = ir.DenseResourceElementsAttr.get_from_buffer(
-                        data, "weight", kind, alignment=16
-                    )
-                with ir.InsertionPoint(op), op.location:
-                    replace_op(op, arith.constant(kind, blobs[key, kind]))
-        return compile_with_iree(module, program.described())
+def _put_weights_inside(module: ir.Operation, artifact: Artifact) -> None:
+    blobs: dict[tuple[str, ir.Type], ir.Attribute] = {}
+    for op in find_ops(module, "flow.tensor.constant"):
+        if (key := weight_key(op.result)) in artifact.weight_bytes:
+            kind = op.result.type
+            if (key, kind) not in blobs:
+                data = artifact.weight_bytes[key].data
+                # IREE aligns it again. Its parser's own buffer is aligned to no more than 16.
+                blobs[key, kind] = ir.DenseResourceElementsAttr.get_from_buffer(
+                    data, "weight", kind, alignment=16
+                )
+            with ir.InsertionPoint(op), op.location:
+                replace_op(op, arith.constant(kind, blobs[key, kind]))
