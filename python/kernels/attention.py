@@ -53,10 +53,10 @@ class _Attention:
         self.mask = mask_of(match, evaluator.shapes)
 
         self.rows = RunningRows(evaluator, match, tag.block_rows, tag.tile_rows, self.block_keys)
-        self.sights = Buffer.on_stack(b, tag.block_rows // tag.tile_rows, b.i64)
-        self.key_panels = Panels.on_stack(b, tag.panel, match.head_size, tag.block_panels)
+        self.sights = Buffer.scratch(b, tag.block_rows // tag.tile_rows, b.i64)
+        self.key_panels = Panels.scratch(b, tag.panel, match.head_size, tag.block_panels)
         columns = min(tag.panel, self.rows.output_stride)
-        self.value_panels = Panels.on_stack(
+        self.value_panels = Panels.scratch(
             b, columns, self.block_keys, -(-self.rows.features // columns)
         )
 
@@ -205,11 +205,10 @@ class _Attention:
                 return right.load(first // right.columns, k, within)
 
             free_registers(b)
-            zero = b.constant(0, b.f32, b.width)
-            sums = [result.load_vector(place) if adds else zero for place in places]
-            sums = multiply_add(b, sums, vectors, depth, left, column)
+            zeros = [b.constant(0, b.f32, b.width)] * len(places)
+            sums = multiply_add(b, zeros, vectors, depth, left, column)
             for value, place in zip(sums, places, strict=True):
-                result.store_vector(value, place)
+                (result.add_to_vector if adds else result.store_vector)(value, place)
             free_registers(b)
 
         vectors = b.registers_for(columns)

@@ -67,7 +67,7 @@ class _Decode:
         self.group = max(n for n in range(1, _MAX_GROUP + 1) if self.sharers % n == 0)
         self.tile_vectors = max(1, tag.tile_rows * tag.tile_vectors // self.group)
         self.rows = RunningRows(evaluator, match, self.group, self.group, _BLOCK_KEYS)
-        self.products = Buffer.on_stack(self.b, self.group * self.b.span**2)
+        self.products = Buffer.scratch(self.b, self.group * self.b.span**2)
 
     def generate(self) -> None:
         b, roles = self.b, self.match.roles
@@ -161,14 +161,14 @@ class _Decode:
         ]
         sums = multiply_add(
             b,
-            [rows.outputs.load_vector(place) for place in places],
+            [b.constant(0, b.f32, b.width)] * len(places),
             len(starts),
             keys,
             lambda row, k: rows.weights.load(row * _BLOCK_KEYS + k),
             value,
         )
         for total, place in zip(sums, places, strict=True):
-            rows.outputs.store_vector(total, place)
+            rows.outputs.add_to_vector(total, place)
 
     def _read(self, operand: Operand, key: Dim, start: Dim, lanes: Lanes) -> ir.Value:
         """A register of one key or value, with zeros past its end."""

@@ -12,8 +12,8 @@ from kpad.ir.attention_mask import Mask
 from kpad.ir.structured import Position
 from kpad.kernels.builder import SCALAR, Lanes, Values
 from kpad.kernels.evaluator import Evaluator
-from kpad.kernels.memory import CACHE_LINE
 from kpad.kernels.reductions import masked
+from kpad.kernels.scratch import CACHE_LINE
 from kpad.symbolic import Dim, stride_along, substitute, symbols_of
 
 

@@ -32,11 +32,11 @@ class RunningRows:
         self.features, self.block_keys = features, block_keys
         self.query_stride = -(-match.head_size // b.span) * b.span
         self.output_stride = -(-features // b.span) * b.span
-        self.queries = Buffer.on_stack(b, rows * self.query_stride)
-        self.outputs = Buffer.on_stack(b, rows * self.output_stride)
-        self.weights = Buffer.on_stack(b, tile_rows * block_keys)
-        self._largest = Buffer.on_stack(b, rows)
-        self._totals = Buffer.on_stack(b, rows * b.span)
+        self.queries = Buffer.scratch(b, rows * self.query_stride)
+        self.outputs = Buffer.scratch(b, rows * self.output_stride)
+        self.weights = Buffer.scratch(b, tile_rows * block_keys)
+        self._largest = Buffer.scratch(b, rows)
+        self._totals = Buffer.scratch(b, rows * b.span)
 
     def start(self, row: Dim, query: Query) -> None:
         b = self.b
@@ -99,8 +99,8 @@ class RunningRows:
             self.weights.store_vector(weights, place + number * b.step)
             return [b.add(carried[0], weights)]
 
-        [total] = b.fold(b.registers_for(keys), [self._totals.load_vector(row * b.span)], step)
-        self._totals.store_vector(total, row * b.span)
+        [total] = b.fold(b.registers_for(keys), [b.constant(0, b.f32, b.width)], step)
+        self._totals.add_to_vector(total, row * b.span)
 
     def _shrink(self, row: Dim, factor: ir.Value) -> None:
         def shrink(buffer: Buffer, place: Dim) -> None:

@@ -68,7 +68,7 @@ class Binding:
 
     @cached_property
     def _group(self) -> Buffer:
-        return Buffer.on_stack(self.buffer.b, GROUP)
+        return Buffer.scratch(self.buffer.b, GROUP)
 
     def _quantize_group(self, start: Dim) -> None:
         """A NaN or an infinity makes the scale one too, and so reaches the result."""

@@ -21,6 +21,7 @@ from iree.compiler.dialects import arith, llvm, scf, vector
 from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.shapes import DYNAMIC
 from kpad.kernels.machine import machine_of
+from kpad.kernels.scratch import Scratch
 from kpad.kernels.values import VSCALE, Arithmetic, is_vector, type_of
 from kpad.symbolic import (
     Atom,
@@ -76,8 +77,11 @@ class _Scope:
 
 
 class Builder(Arithmetic):
-    def __init__(self, entry: ir.Block, tag: KernelTag = _FOUR_LANES) -> None:
+    def __init__(
+        self, entry: ir.Block, tag: KernelTag = _FOUR_LANES, slot: ir.Value | None = None
+    ) -> None:
         super().__init__(entry)
+        self.scratch = Scratch(slot)
         self._scopes = [_Scope(None)]
         self._symbols: dict[str, tuple[ir.Value, int]] = {}  # the value, and its scope's depth
         self._numbers = itertools.count()

@@ -16,6 +16,7 @@ from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.interface import Interface
 from kpad.kernels.machine import machine_of
 from kpad.kernels.matmul import generate_matmul
+from kpad.kernels.pool import Pool
 from kpad.kernels.rows import generate_rows, write_zeros
 from kpad.kernels.sharing import WORKGROUP, WORKGROUPS
 from kpad.kernels.vector_length import vscale_range
@@ -28,11 +29,17 @@ _GENERATORS: dict[str, Callable[[Evaluator, KernelTag], None]] = {
 
 
 def create_executable(
-    name: str, region: ir.Operation, tag: KernelTag, interface: Interface, shapes: Shapes
+    name: str,
+    region: ir.Operation,
+    tag: KernelTag,
+    interface: Interface,
+    shapes: Shapes,
+    pool: Pool,
 ) -> None:
     """Its workload is the number of workgroups. The export has the executable's name.
 
-    The entry takes the team, the grains of work, and then the interface's values.
+    The entry takes the team, the grains of work, and then the interface's values. Before the
+    last of those comes the pool, if the kernel has joined it.
     """
     executable = stream.ExecutableOp(name, sym_visibility="private")
     tensors = [
@@ -44,11 +51,12 @@ def create_executable(
         with ir.InsertionPoint(count := export.regions[0].blocks.append(ir.IndexType.get())):
             stream.ReturnOp([count.arguments[0], index_constant(1), index_constant(1)])
         with ir.InsertionPoint(builtin.ModuleOp().body):
-            team.add_function(machine_of(tag), "kpad_share")
+            team.add_functions(machine_of(tag), "kpad_share", "kpad_call")
             i64 = ir.IntegerType.get_signless(64)
-            kind = ir.FunctionType.get([team.pointer_type(), i64, i64], [])
+            kind = ir.FunctionType.get([team.pointer_type(), i64, i64, team.pointer_type()], [])
             body = func.FuncOp(f"{name}_body", kind, visibility="private")
             body.attributes["no_inline"] = ir.UnitAttr.get()
+            body.attributes["arg_attrs"] = ir.Attribute.parse("[{}, {}, {}, {llvm.noalias}]")
             if tag.scalable:
                 body.attributes["llvm.vscale_range"] = vscale_range(tag)
             with ir.InsertionPoint(block := body.add_entry_block()):
@@ -56,12 +64,14 @@ def create_executable(
                 _GENERATORS[tag.name](evaluator, tag)
                 write_zeros(evaluator)
                 func.ReturnOp([])
-            _create_part(name, body)
-            _create_entry(name, interface, tensors, shapes)
+            if size := evaluator.b.scratch.pooled_bytes:
+                pool.join(name, size, machine_of(tag))
+            _create_part(name, body, pool)
+            _create_entry(name, interface, tensors, shapes, name in pool)
         stream.ExecutableEndOp()
 
 
-def _create_part(name: str, body: func.FuncOp) -> None:
+def _create_part(name: str, body: func.FuncOp, pool: Pool) -> None:
     """Only an `llvm.func` has an address, and IREE lowers only a `func.func` in full."""
     part = llvm.LLVMFuncOp(
         f"{name}_part",
@@ -69,17 +79,25 @@ def _create_part(name: str, body: func.FuncOp) -> None:
         linkage=ir.Attribute.parse("#llvm.linkage<internal>"),
         sym_visibility="private",
     )
-    with ir.InsertionPoint(block := part.body.blocks.append(*body.type.inputs)):
-        func.CallOp(body, list(block.arguments))
+    with ir.InsertionPoint(block := part.body.blocks.append(*body.type.inputs[:-1])):
+        array, number, parts = block.arguments
+        if name in pool:
+            with pool.slot(llvm.load(array.type, _slot(array, -1)), number, parts) as slot:
+                func.CallOp(body, [array, number, parts, slot])
+        else:
+            func.CallOp(body, [array, number, parts, llvm.mlir_zero(array.type)])
         llvm.ReturnOp()
 
 
-def _create_entry(name: str, interface: Interface, tensors: list[ir.Value], shapes: Shapes) -> None:
+def _create_entry(
+    name: str, interface: Interface, tensors: list[ir.Value], shapes: Shapes, takes_pool: bool
+) -> None:
     index, i64, pointer = ir.IndexType.get(), ir.IntegerType.get_signless(64), team.pointer_type()
     types = [i64, index, *[index] * len(interface.symbols), *(v.type for v in interface.scalars)]
-    types += [ir.Type.parse("!stream.binding")] * len(tensors)
+    types += [ir.Type.parse("!stream.binding")] * (len(tensors) + takes_pool)
     with ir.InsertionPoint(block := func.FuncOp(name, (types, [])).add_entry_block()):
         address, grains, *rest = block.arguments
+        pool = rest.pop(-2) if takes_pool else None
         arguments = iter(rest)
         sizes = {symbol: next(arguments) for symbol in interface.symbols}
         values = [*map(team.as_i64, sizes.values()), *(next(arguments) for _ in interface.scalars)]
@@ -92,7 +110,11 @@ def _create_entry(name: str, interface: Interface, tensors: list[ir.Value], shap
                     lambda n: emit_dim(n, sizes.__getitem__),
                 )
             )
-        array = llvm.alloca(pointer, arith.constant(i64, len(values)), i64)
+        # The pool lies just before the body's arguments.
+        array = _slot(llvm.alloca(pointer, arith.constant(i64, len(values) + 1), i64), 1)
+        if pool is not None:
+            words = ir.RankedTensorType.get([1], i64)
+            llvm.store(binding_pointer(pool, words, (1,), index_constant), _slot(array, -1))
         for number, value in enumerate(values):
             llvm.store(value, _slot(array, number))
         x_axis = ir.IntegerAttr.get(index, 0)
@@ -117,7 +139,8 @@ def _open(
     tensors: list[ir.Value],
     shapes: Shapes,
 ) -> Evaluator:
-    b, (array, part, parts) = Builder(block, tag), block.arguments
+    array, part, parts, slot = block.arguments
+    b = Builder(block, tag, slot)
     kinds = [part.type] * len(interface.symbols) + [value.type for value in interface.scalars]
     kinds += [array.type] * len(tensors)
     arguments = iter([llvm.load(kind, _slot(array, number)) for number, kind in enumerate(kinds)])

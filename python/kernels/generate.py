@@ -16,6 +16,7 @@ from kpad.kernels import team
 from kpad.kernels.executable import create_executable
 from kpad.kernels.interface import Interface
 from kpad.kernels.machine import machine_of
+from kpad.kernels.pool import Pool
 from kpad.kernels.report import describe_region, flops_of
 from kpad.kernels.vector_length import add_length_check
 from kpad.passes.base import Compilation, Pass
@@ -33,24 +34,25 @@ class GenerateKernels(Pass):
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         kernels: dict[Hashable, str] = {}
-        cpu_tag = None
+        cpu_tag, pool = None, Pool()
         for region in find_ops(module, REGION):
             tag, shapes, name = tag_of(region) or gpu_tag_of(region), Shapes(), ""
             try:
                 if tag is not None:
                     interface = Interface.of(region, shapes)
                     with ir.InsertionPoint.at_block_begin(body_of(module)), region.location:
-                        name = _kernel(kernels, region, tag, interface, shapes)
+                        name = _kernel(kernels, region, tag, interface, shapes, pool)
                 compilation.dispatches.append(describe_region(region, name, shapes))
             except ValueError as problem:
                 raise error_at(region, str(problem)) from problem
             if tag is not None:
-                _dispatch(name, region, interface, shapes, isinstance(tag, KernelTag))
+                _dispatch(name, region, interface, shapes, isinstance(tag, KernelTag), pool)
             cpu_tag = tag if isinstance(tag, KernelTag) else cpu_tag
         if cpu_tag:
             # IREE's own kernels can only be shared out by IREE's own threads.
             can_join = not any(map(as_contraction, find_ops(module)))
             team.add_host_side(module, machine_of(cpu_tag), can_join)
+            pool.add_host_side(module)
             if cpu_tag.vscale:
                 add_length_check(module, cpu_tag)
         erase_dead_ops(module)
@@ -62,6 +64,7 @@ def _kernel(
     tag: KernelTag | GpuTag,
     interface: Interface,
     shapes: Shapes,
+    pool: Pool,
 ) -> str:
     """Its name. It is created unless `kernels` has it."""
     written = interface.insertion.target if interface.insertion else region.result
@@ -72,18 +75,27 @@ def _kernel(
         if isinstance(tag, GpuTag):
             create_gpu_executable(name, region, tag, interface, aligned, shapes)
         else:
-            create_executable(name, region, tag, interface, shapes)
+            create_executable(name, region, tag, interface, shapes, pool)
     return kernels[key]
 
 
 def _dispatch(
-    name: str, region: ir.Operation, interface: Interface, shapes: Shapes, has_team: bool
+    name: str,
+    region: ir.Operation,
+    interface: Interface,
+    shapes: Shapes,
+    has_team: bool,
+    pool: Pool,
 ) -> None:
     insertion = interface.insertion
-    tensors = [*interface.tensors, insertion.target] if insertion else interface.tensors
     replaced = insertion.op if insertion else region
     with ir.InsertionPoint(replaced), region.location:
         shared, workload = _for_team(region, interface, shapes) if has_team else ([], None)
+        tensors = list(interface.tensors)
+        if name in pool:
+            tensors.append(pool.load())
+        if insertion:
+            tensors.append(insertion.target)
         sizes = list(map(shapes.emit_symbol, interface.symbols))
         operands = [*shared, *sizes, *interface.scalars, *tensors]
         call = flow.DispatchOp(

@@ -18,7 +18,9 @@ class Assembly:
 class Machine:
     vector_clobbers: str
     pause: Assembly
-    flush_denormals: Assembly
+    # IREE's runtime flushes subnormals to zero. These take the address of 16 spare bytes.
+    keep_subnormals: Assembly
+    restore_float_mode: Assembly
     call: Assembly  # of a function pointer with three arguments: IREE's passes refuse llvm.call
     lanes_per_vscale: int = 0  # f32 lanes of a scalable register, in units of LLVM's vscale
 
@@ -33,7 +35,8 @@ def _x86(registers: int) -> Machine:
     return Machine(
         vectors,
         Assembly("pause"),
-        Assembly("pushq $$0x9fc0; ldmxcsr (%rsp); popq %rax", "~{rax}"),
+        Assembly("stmxcsr ($0); movl $$0x1f80, 8($0); ldmxcsr 8($0)", "r,~{memory}"),
+        Assembly("ldmxcsr ($0)", "r,~{memory}"),
         Assembly("callq *$0", f"r,{{rdi}},{{rsi}},{{rdx}},{others},{vectors}"),
     )
 
@@ -44,7 +47,8 @@ def _arm() -> Machine:
     return Machine(
         vectors,
         Assembly("isb"),
-        Assembly(r"mrs x9, fpcr\0Aorr x9, x9, 0x1000000\0Amsr fpcr, x9", "~{x9}"),
+        Assembly(r"mrs x9, fpcr\0Astr x9, [$0]\0Amsr fpcr, xzr", "r,~{x9},~{memory}"),
+        Assembly(r"ldr x9, [$0]\0Amsr fpcr, x9", "r,~{x9},~{memory}"),
         Assembly("blr $0", f"r,{{x0}},{{x1}},{{x2}},{others},{vectors}"),
         lanes_per_vscale=4,
     )
@@ -58,10 +62,14 @@ def _riscv() -> Machine:
     return Machine(
         vectors,
         Assembly(".insn i 0x0F, 0, x0, x0, 0x010"),  # pause, which older chips take for a fence
-        Assembly(""),  # it has no such mode
+        Assembly("", "r"),  # it never flushes them
+        Assembly("", "r"),
         Assembly("jalr $0", f"r,{{x10}},{{x11}},{{x12}},{others},{vectors}"),
         lanes_per_vscale=2,
     )
+
+
+MACHINES = {"x86_64": _x86(16), "aarch64": _arm(), "riscv64": _riscv()}
 
 
 def machine_of(tag: KernelTag) -> Machine:

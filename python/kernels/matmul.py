@@ -4,7 +4,7 @@
       for each block of k:
         for each tile of rows:
           for each panel of columns, in turns if the registers are too short to cross it:
-            sum over k in registers, prefetching the next block
+            sum the block in registers, prefetching the next one, and add it to the earlier ones
           after the last block of k, apply the epilogue and write the result
 
 The left operand is read in place, unless it is transposed or has no constant stride along k. The
@@ -22,20 +22,31 @@ from kpad.encodings import Layout
 from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.ops import element_type
 from kpad.ir.structured import Position
-from kpad.kernels.builder import Lanes, Values
+from kpad.kernels.builder import Condition, Lanes, Values
 from kpad.kernels.depth import DepthBlock, DepthBlocks
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.groups import add_groups
-from kpad.kernels.memory import CACHE_LINE, Buffer
+from kpad.kernels.memory import Buffer
 from kpad.kernels.packing import Panels, Rows
 from kpad.kernels.problem import Problem
 from kpad.kernels.products import add_floats, add_integers, add_pairs
 from kpad.kernels.runs import Run, Tile
+from kpad.kernels.scratch import CACHE_LINE
 from kpad.kernels.sharing import in_bands, my_shares, unflatten
 from kpad.kernels.tiles import free_registers
-from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute, symbols_of
+from kpad.symbolic import (
+    Dim,
+    ceildiv,
+    is_at_most,
+    minimum,
+    product,
+    stride_along,
+    substitute,
+    symbols_of,
+)
 
-_DEEPEST_COPY = 1024  # of the left operand, for the stack's sake
+_DEEPEST_COPY = 1024  # of the left operand, to keep it in the L1 cache
+_BLOCKS_IN_PART = 128  # of k; a longer sum would round away too much of each block
 # A transposed left operand takes a cache line for each step of k, and few of those stay cached.
 _DEEPEST_COLUMN = 64
 _NARROWEST_BLOCK = 128  # in columns, that repays a copy of such an operand
@@ -62,12 +73,15 @@ class _Matmul:
         self.tiles_in_block = max(1, tag.block_rows // tag.tile_rows)
         self.width = tag.block_panels * tag.panel
         kept = 1 if self.depth.count == 1 else self.tiles_in_block
-        self.sums = Buffer.on_stack(
-            b, kept * tag.tile_rows * self.width, element_type(problem.op.init)
-        )
+        size, kind = kept * tag.tile_rows * self.width, element_type(problem.op.init)
+        self.sums = Buffer.scratch(b, size, kind)
+        self.addition = "arith.addf" if kind == b.f32 else "arith.addi"
+        is_long = not is_at_most(self.depth.count, _BLOCKS_IN_PART)
+        self.totals = Buffer.scratch(b, size) if is_long and kind == b.f32 else None
         # Narrow weights are widened by a block's first tile, which leaves a copy for the others.
         self.widens = bool(self.layout.storage) and problem.unit == 1 and self.tiles != 1
-        self.copy = Panels.on_stack(b, tag.panel, self.depth.longest + b.span, tag.block_panels)
+        copied = tag.block_panels if self.widens or not self.layout.panel else 0
+        self.copy = Panels.scratch(b, tag.panel, self.depth.longest + b.span, copied)
         self.rows_copy = self._room_for_rows()
 
     def _room_for_rows(self) -> Rows | None:
@@ -80,7 +94,7 @@ class _Matmul:
         pays = is_transposed and depth > _DEEPEST_COLUMN and self.width >= _NARROWEST_BLOCK
         if k_stride is not None and not pays:
             return None
-        return Rows.on_stack(self.b, tag.tile_rows, depth, is_transposed)
+        return Rows.scratch(self.b, tag.tile_rows, depth, is_transposed)
 
     def generate(self) -> None:
         b, tag, tiles = self.b, self.tag, self.tiles
@@ -137,6 +151,8 @@ class _Matmul:
                 b.switch(height, heights, partial(accumulate, False))
         else:
             b.switch(height, heights, partial(accumulate, not self.layout.panel))
+        if self.totals:
+            self._add_to_totals(self.totals, tile.block.number, slot, is_last)
         with b.when(is_last):
             self._finish(tile, height, slot)
 
@@ -179,17 +195,37 @@ class _Matmul:
                 return add_floats(run(number), sums, self.rows_copy, self.copy, from_copy, keeps)
             return (add_pairs if self.layout.storage else add_integers)(run(number), sums)
 
-        def load() -> Values:
-            return [self.sums.load_vector(place) for place in places]
-
+        step = b.let(tile.block.number % _BLOCKS_IN_PART) if self.totals else tile.block.number
         if self.layout.bits:
-            with b.when(b.less(tile.block.number, 1)):
+            with b.when(b.less(step, 1)):
                 store(zeros)
             with b.loop(tile.block.runs) as number:
                 add_groups(run(number), self.sums, places)
         else:
-            sums = b.choose(b.less(0, tile.block.number), load, zeros)
-            store(b.fold(tile.block.runs, sums, add))
+            sums = b.fold(tile.block.runs, zeros, add)
+
+            def with_earlier_blocks() -> Values:
+                earlier = map(self.sums.load_vector, places)
+                return [b.apply(self.addition, *pair) for pair in zip(earlier, sums, strict=True)]
+
+            store(b.choose(b.less(0, step), with_earlier_blocks, sums))
+
+    def _add_to_totals(self, totals: Buffer, block: Dim, slot: Dim, is_last: Condition) -> None:
+        """After each part of a long k. The whole sums are left in `sums`."""
+        b = self.b
+        ends_part = b.less(_BLOCKS_IN_PART - 2, block % _BLOCKS_IN_PART)
+        has_earlier_parts = b.less(_BLOCKS_IN_PART - 1, block)
+        with (
+            b.when(b.any_of([ends_part, b.all_of([is_last, has_earlier_parts])])),
+            b.loop(b.registers_for(self.tag.tile_rows * self.width)) as register,
+        ):
+            place = slot + register * b.step
+            part = self.sums.load_vector(place)
+            [whole] = b.choose(
+                has_earlier_parts, lambda: [b.add(totals.load_vector(place), part)], [part]
+            )
+            totals.store_vector(whole, place)
+            self.sums.store_vector(whole, place)
 
     def _prefetch_epilogue(self, tile: Tile, height: Dim) -> None:
         """The result's lines, and a residual's, arrive while the tile is being summed."""

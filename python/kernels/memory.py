@@ -10,7 +10,6 @@ from kpad.kernels.builder import SCALAR, Builder, Lanes
 from kpad.kernels.values import is_vector, type_of, width_of
 from kpad.symbolic import Dim, stride_along, substitute, terms_of
 
-CACHE_LINE = 64
 _DYNAMIC_INDEX = -(1 << 31)
 
 
@@ -24,11 +23,11 @@ class Buffer:
     element: ir.Type
 
     @classmethod
-    def on_stack(cls, b: Builder, size: int, element: ir.Type | None = None) -> "Buffer":
+    def scratch(cls, b: Builder, size: int, element: ir.Type | None = None) -> "Buffer":
+        """Memory of this thread's own, which lasts while it runs one part of the kernel."""
         element = element or b.f32
         with b.at_entry():
-            count = arith.constant(b.i64, size)
-            return cls(b, llvm.alloca(b.pointer, count, element, alignment=CACHE_LINE), element)
+            return cls(b, b.scratch.take(size, element), element)
 
     @property
     def element_bytes(self) -> int:
@@ -75,6 +74,9 @@ class Buffer:
         if keep and lanes.mask is None:
             return self.store_as(value, start, keep)
         return self.store(value, start + lanes.index, lanes)
+
+    def add_to_vector(self, value: ir.Value, start: Dim) -> None:
+        self.store_vector(self.b.add(self.load_vector(start), value), start)
 
     def load_as(self, kind: ir.Type, start: Dim) -> ir.Value:
         return llvm.load(kind, self._pointer(start, SCALAR), alignment=self.element_bytes)

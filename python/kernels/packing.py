@@ -1,4 +1,4 @@
-"""Copies of blocks of run-time operands on the stack, transposed where needed."""
+"""Copies of blocks of run-time operands in scratch memory, transposed where needed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,10 +21,10 @@ class Rows:
     is_transposed: bool
 
     @classmethod
-    def on_stack(cls, b: Builder, rows: int, depth: int, is_transposed: bool) -> "Rows":
+    def scratch(cls, b: Builder, rows: int, depth: int, is_transposed: bool) -> "Rows":
         lines, length = (depth, rows) if is_transposed else (rows, depth + b.span)
         stride = -(-length // b.span) * b.span  # a last vector is stored whole
-        return cls(Buffer.on_stack(b, lines * stride), stride, is_transposed)
+        return cls(Buffer.scratch(b, lines * stride), stride, is_transposed)
 
     def load(self, row: int, k: Dim) -> ir.Value:
         return self.buffer.load(self._address(row, k))
@@ -64,9 +64,9 @@ class Panels:
     depth: int
 
     @classmethod
-    def on_stack(cls, b: Builder, columns: int, depth: int, count: int) -> "Panels":
+    def scratch(cls, b: Builder, columns: int, depth: int, count: int) -> "Panels":
         depth = -(-depth // b.span) * b.span
-        return cls(Buffer.on_stack(b, count * depth * columns), columns, depth)
+        return cls(Buffer.scratch(b, count * depth * columns), columns, depth)
 
     def load(self, panel: Dim, k: Dim, column: Dim) -> ir.Value:
         return self.buffer.load_vector(self._address(panel, k, column))
@@ -111,7 +111,7 @@ class Panels:
         first_k: Dim,
     ) -> None:
         b, width = evaluator.b, evaluator.b.span
-        square = Buffer.on_stack(b, width * width)
+        square = Buffer.scratch(b, width * width)
         with b.loop(b.let(ceildiv(columns, width))) as vector:
             present = b.let(minimum(width, columns - vector * width))
 

@@ -13,8 +13,8 @@ from kpad.ir.structured import Position, Structured
 from kpad.kernels.builder import SCALAR, Builder, Lanes, Values
 from kpad.kernels.functions import exp_of_nonpositive
 from kpad.kernels.scalars import evaluate_body
-from kpad.kernels.values import width_of
-from kpad.symbolic import Dim, ceildiv, delinearize, minimum, product, substitute
+from kpad.kernels.sums import is_short, nest, nest_in_parts, sum_in_parts
+from kpad.symbolic import Dim, ceildiv, delinearize, product, substitute
 
 if TYPE_CHECKING:
     from kpad.kernels.evaluator import Evaluator
@@ -28,7 +28,6 @@ IDENTITIES = {
     "arith.ori": 0,
 }
 _MAX_UNROLLED = 27
-_PART = 128  # the terms of a partial sum
 _ACCUMULATORS = 4  # registers summed side by side, to hide the latency of an addition
 
 
@@ -147,10 +146,16 @@ def _combine(
             x = masked(b, term(indices, start + lanes.index, lanes), lanes, IDENTITIES[name])
             return [b.apply(name, sums[0], x)]
 
-        return b.fold_vectors(run, span, carried, step)
+        def add_vectors(first: Dim, stop: Dim, sums: Values) -> Values:
+            return b.fold_vectors(run, span, sums, step, (first, stop))
+
+        vectors = ceildiv(run, span)
+        if name != "arith.addf" or is_short(vectors):
+            return b.fold_vectors(run, span, carried, step)
+        return sum_in_parts(b, vectors, carried, add_vectors)
 
     start = [b.constant(IDENTITIES[name], kind, b.width_for(span))]
-    [total] = (_sum_in_parts if name == "arith.addf" else _nest)(b, outer, start, walk)
+    [total] = (nest_in_parts if name == "arith.addf" else nest)(b, outer, start, walk)
     return b.across_lanes(name, total)
 
 
@@ -167,55 +172,7 @@ def _down(
     static = [size for size in sizes if isinstance(size, int)]
     if len(static) < len(sizes) or math.prod(static) > _MAX_UNROLLED:
         is_sum = op.combiner is not None and op.combiner[0].name == "arith.addf"
-        return (_sum_in_parts if is_sum else _nest)(b, sizes, total, step)[0]
+        return (nest_in_parts if is_sum else nest)(b, sizes, total, step)[0]
     for reduced in itertools.product(*map(range, static)):
         total = step(reduced, total)
     return total[0]
-
-
-def _nest(
-    b: Builder,
-    sizes: Sequence[Dim],
-    values: Values,
-    body: Callable[[Sequence[Dim], Values], Values],
-) -> Values:
-    def level(indices: tuple[Dim, ...], carried: Values) -> Values:
-        if len(indices) == len(sizes):
-            return body(indices, carried)
-        return b.fold(sizes[len(indices)], carried, lambda i, inner: level((*indices, i), inner))
-
-    return level((), values)
-
-
-def _sum_in_parts(
-    b: Builder,
-    sizes: Sequence[Dim],
-    values: Values,
-    body: Callable[[Sequence[Dim], Values], Values],
-) -> Values:
-    """`_nest` where `body` adds floats. One running total would round away most of each term."""
-
-    def apart(carried: Values, add_to: Callable[[Values], Values]) -> Values:
-        [total] = carried
-        zero = b.constant(IDENTITIES["arith.addf"], element_type(total), width_of(total))
-        return [b.apply("arith.addf", total, *add_to([zero]))]
-
-    def level(indices: tuple[Dim, ...], carried: Values) -> Values:
-        if len(indices) == len(sizes):
-            return body(indices, carried)
-        size = sizes[len(indices)]
-
-        def terms(first: Dim, count: Dim, total: Values) -> Values:
-            def step(index: Dim, sums: Values) -> Values:
-                return level((*indices, first + index), sums)
-
-            return apart(total, lambda zero: b.fold(count, zero, step))
-
-        def part(number: Dim, total: Values) -> Values:
-            return terms(number * _PART, b.let(minimum(_PART, size - number * _PART)), total)
-
-        if isinstance(size, int) and size <= 2 * _PART:
-            return terms(0, size, carried)
-        return b.fold(b.let(ceildiv(size, _PART)), carried, part)
-
-    return level((), values)

@@ -7,8 +7,8 @@ from functools import cached_property
 from kpad.ir.kernel_tag import KernelTag
 from kpad.kernels.depth import DepthBlock, DepthBlocks
 from kpad.kernels.evaluator import Evaluator
-from kpad.kernels.memory import CACHE_LINE
 from kpad.kernels.problem import Operand, Problem
+from kpad.kernels.scratch import CACHE_LINE
 from kpad.kernels.tiles import unrolling
 from kpad.symbolic import Dim, ceildiv, minimum, product, stride_along, substitute
 

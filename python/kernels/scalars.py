@@ -9,6 +9,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import vector
 
 from kpad.ir.constants import splat_of
+from kpad.ir.rounding import may_contract, must_be_rounded
 from kpad.ir.shapes import DYNAMIC
 from kpad.ir.structured import Structured
 from kpad.kernels.builder import Builder, Lanes
@@ -101,6 +102,8 @@ def _apply(b: Builder, op: ir.Operation, operands: list[ir.Value], lanes: Lanes)
     if op.name in _DIVISIONS and lanes.mask is not None and width_of(*operands) != 1:
         operands[1] = b.select(lanes.mask, operands[1], 1)  # inactive lanes must not trap
     attributes = {name: op.attributes[name] for name in op.attributes}
+    if op.name == "arith.mulf" and not must_be_rounded(op) and not may_contract(attributes):
+        attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<contract>")
 
     def compute(*values: ir.Value) -> ir.Value:
         return b.apply(op.name, *values, result=op.result.type, attributes=attributes)

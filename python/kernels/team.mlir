@@ -7,8 +7,12 @@
 
 llvm.func internal @kpad_call(%body: !body, %arguments: !llvm.ptr, %part: i64, %parts: i64)
     attributes {no_inline, passthrough = ["noredzone"]} {
+  %two = llvm.mlir.constant(2 : i64) : i64
+  %mode = llvm.alloca %two x i64 : (i64) -> !llvm.ptr
+  llvm.inline_asm has_side_effects ${keep_subnormals} %mode : (!llvm.ptr) -> ()
   llvm.inline_asm has_side_effects is_align_stack ${call} %body, %arguments, %part, %parts
       : (!body, !llvm.ptr, i64, i64) -> ()
+  llvm.inline_asm has_side_effects ${restore_float_mode} %mode : (!llvm.ptr) -> ()
   llvm.return
 }
 
@@ -136,8 +140,6 @@ llvm.func internal @kpad_share(%address: i64, %body: !body, %arguments: !llvm.pt
 llvm.func internal @kpad_serve(%team: !llvm.ptr, %me: i64, %patience: i64) {
   %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
-  // As IREE does on the calling thread, so that a result does not depend on who computed it.
-  llvm.inline_asm has_side_effects ${flush_denormals} : () -> ()
   %counter = llvm.call @kpad_counter(%team, %me) : (!llvm.ptr, i64) -> !llvm.ptr
   %last:2 = scf.while (%turn = %zero, %idle = %zero) : (i64, i64) -> (i64, i64) {
     %stays = arith.cmpi slt, %idle, %patience : i64
@@ -158,5 +160,37 @@ llvm.func internal @kpad_serve(%team: !llvm.ptr, %me: i64, %patience: i64) {
     %next = arith.addi %turn, %one : i64
     scf.yield %next, %still_idle : i64, i64
   }
+  llvm.return
+}
+
+// Takes a slot of the pool that pool.py describes. A thread's parts lead it to the same slot each
+// time, which so stays in its cache.
+llvm.func internal @kpad_claim(%pool: !llvm.ptr, %stride: i64, %part: i64, %parts: i64) -> !llvm.ptr
+    attributes {no_inline} {
+  %zero = arith.constant 0 : i64
+  %one = arith.constant 1 : i64
+  %place = llvm.getelementptr %pool[1] : (!llvm.ptr) -> !llvm.ptr, i64
+  %count = llvm.load %place : !llvm.ptr -> i64
+  %scaled = arith.muli %part, %count : i64
+  %usual = arith.divui %scaled, %parts : i64
+  %won:2 = scf.while (%number = %usual) : (i64) -> (i64, !llvm.ptr) {
+    %offset = arith.muli %number, %stride : i64
+    %slot = llvm.getelementptr %pool[%offset] : (!llvm.ptr, i64) -> !llvm.ptr, i8
+    %before = llvm.atomicrmw xchg %slot, %zero acquire : !llvm.ptr, i64
+    %was_held = arith.cmpi eq, %before, %zero : i64
+    scf.condition(%was_held) %number, %slot : i64, !llvm.ptr
+  } do {
+  ^bb0(%number: i64, %slot: !llvm.ptr):
+    llvm.inline_asm has_side_effects ${pause} : () -> ()
+    %next = arith.addi %number, %one : i64
+    %wrapped = arith.remui %next, %count : i64
+    scf.yield %wrapped : i64
+  }
+  llvm.return %won#1 : !llvm.ptr
+}
+
+llvm.func internal @kpad_release(%slot: !llvm.ptr) attributes {no_inline} {
+  %one = arith.constant 1 : i64
+  llvm.store %one, %slot atomic release <alignment = 8> : i64, !llvm.ptr
   llvm.return
 }

@@ -19,9 +19,9 @@ from kpad.kernels.machine import Machine
 THREADS, TEAM = "kpad.threads", "kpad.team"
 
 
-def add_function(machine: Machine, name: str) -> None:
-    """Copies `kpad_share` or `kpad_serve` from team.mlir."""
-    for function in copy_ops(_team_functions(machine), lambda other: other in (name, "kpad_call")):
+def add_functions(machine: Machine, *names: str) -> None:
+    """Copies them from team.mlir."""
+    for function in copy_ops(_team_functions(machine), names.__contains__):
         function.attributes["sym_visibility"] = ir.StringAttr.get("private")
 
 
@@ -35,7 +35,7 @@ def add_host_side(module: ir.Operation, machine: Machine, can_join: bool) -> Non
         inner = find_ops(copies[-2], "builtin.module")[0]
         ops_of(body_of(inner))[0].erase()  # the declaration
         with ir.InsertionPoint.at_block_begin(body_of(inner)):
-            add_function(machine, "kpad_serve")
+            add_functions(machine, "kpad_serve", "kpad_call")
 
 
 def load_global(name: str, kind: ir.Type) -> ir.Value:

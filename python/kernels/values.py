@@ -10,6 +10,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
 
 from kpad.ir.ops import element_type
+from kpad.ir.rounding import may_contract, rounded_product
 from kpad.symbolic import Dim, symbol, terms_of
 
 Operand: TypeAlias = ir.Value | float
@@ -108,6 +109,8 @@ class Arithmetic:
             wide = self.apply(name, *map(self.to_f32, values))
             return self.convert("arith.truncf", wide, element)
         kind = type_of(result or element, width)
+        if name == "arith.mulf" and not may_contract(attributes or {}):
+            return rounded_product(*values)
         return ir.Operation.create(name, [kind], values, dict(attributes or {})).result
 
     def add(self, a: Operand, b: Operand) -> ir.Value:

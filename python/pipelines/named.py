@@ -12,6 +12,7 @@ from kpad.passes.outline_weights import OutlineWeights
 from kpad.passes.pack_constants import PackConstants
 from kpad.passes.propagate_encodings import PropagateEncodings
 from kpad.passes.resolve_encodings import ResolveEncodings
+from kpad.passes.round_products import RoundProducts
 from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.set_encodings import SetEncodings
 from kpad.passes.settle_encodings import SettleEncodings
@@ -49,4 +50,4 @@ def encoding_passes(
 
 
 def generation_passes() -> list[Pass]:
-    return [GenerateKernels(), MaterializeEncodings()]
+    return [GenerateKernels(), RoundProducts(), MaterializeEncodings()]
