@@ -19,6 +19,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, scf, vector
 
 from kpad.ir.kernel_tag import KernelTag
+from kpad.ir.ops import producer
 from kpad.ir.shapes import DYNAMIC
 from kpad.kernels.machine import machine_of
 from kpad.kernels.scratch import Scratch
@@ -74,6 +75,13 @@ SCALAR = Lanes(1, 1)
 class _Scope:
     op: ir.Operation | None  # None where nothing may be hoisted out
     known: dict[Hashable, ir.Value] = field(default_factory=dict)
+
+
+def _defines(loop: ir.Operation, value: ir.Value | None) -> bool:
+    op = None if value is None else producer(value)
+    while op is not None and op != loop:
+        op = op.parent
+    return op is not None
 
 
 class Builder(Arithmetic):
@@ -160,15 +168,22 @@ class Builder(Arithmetic):
         return {name for name in names if is_vector(self._symbols[name][0])}
 
     def remember(
-        self, key: Hashable, compute: Callable[[], ir.Value], needs: Sequence[Dim] | None = None
+        self,
+        key: Hashable,
+        compute: Callable[[], ir.Value],
+        needs: Sequence[Dim] | None = None,
+        lanes: Lanes = SCALAR,
     ) -> ir.Value:
-        """Computes a value once. If it `needs` only some dims, that is done outside other loops."""
+        """Computes a value once. If it `needs` only some dims, that is done outside other loops.
+
+        A vector also needs its `lanes`.
+        """
         for scope in reversed(self._scopes):
             if key in scope.known:
                 return scope.known[key]
         scopes, depth = self._scopes, len(self._scopes) - 1
-        needed = depth if needs is None else self._depth_of(*needs)
-        while depth > needed and scopes[depth].op is not None:
+        needed = depth if needs is None else self._depth_of(*needs, lanes.count, lanes.first)
+        while depth > needed and (loop := scopes[depth].op) and not _defines(loop, lanes.mask):
             depth -= 1
         if depth == len(scopes) - 1:
             value = compute()

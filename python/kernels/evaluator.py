@@ -29,6 +29,7 @@ from kpad.kernels.bindings import Binding
 from kpad.kernels.builder import Builder, Condition, Lanes, Values
 from kpad.kernels.reductions import reduce, softmax
 from kpad.kernels.scalars import evaluate_body
+from kpad.passes.access import is_reduction
 from kpad.symbolic import Dim, stride_along, substitute
 
 
@@ -65,7 +66,12 @@ class Evaluator:
             return b.remember(
                 (value, position), lambda: self._compute(value, position, lanes), position
             )
-        return b.remember((value, position, lanes), lambda: self._compute(value, position, lanes))
+        # A reduction that stayed inside the loop of another would take quadratic time.
+        op = producer(value) if is_inside(value, self.region) else None
+        needs = position if op is not None and is_reduction(op) else None
+        return b.remember(
+            (value, position, lanes), lambda: self._compute(value, position, lanes), needs, lanes
+        )
 
     @contextmanager
     def given(self, value: ir.Value, elements: ir.Value) -> Iterator[None]:

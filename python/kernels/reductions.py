@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from iree.compiler import ir
@@ -46,31 +47,38 @@ def reduce(evaluator: "Evaluator", op: Structured, position: Position, lanes: La
 
 def softmax(evaluator: "Evaluator", op: ir.Operation, position: Position, lanes: Lanes) -> ir.Value:
     b, source, axis = evaluator.b, op.operands[0], op.attributes["dimension"].value
-    size, row = evaluator.shapes.of(source)[axis], replaced(position, axis, 0)
+    size = evaluator.shapes.of(source)[axis]
 
-    def logit(index: Dim, active: Lanes) -> ir.Value:
+    def per_row(compute: Callable[[Position], ir.Value], row: Position) -> ir.Value:
+        def one_lane(place: Dim) -> ir.Value:
+            return per_row(compute, _in_lane(row, lanes, place))
+
+        if not b.varying(*row):
+            return b.remember((op, compute.__name__, row), lambda: compute(row), row)
+        key = (op, compute.__name__, row, lanes)
+        return b.remember(key, lambda: b.lane_by_lane(lanes, b.f32, one_lane), row, lanes)
+
+    def logit(row: Position, index: Dim, active: Lanes) -> ir.Value:
         return evaluator.element(source, replaced(row, axis, index), active)
 
-    def largest() -> ir.Value:
+    def largest(row: Position) -> ir.Value:
         def step(start: Dim, active: Lanes, carried: Values) -> Values:
-            x = masked(b, logit(start + active.index, active), active, -math.inf)
+            x = masked(b, logit(row, start + active.index, active), active, -math.inf)
             return [b.at_least(carried[0], x)]
 
         lowest = b.constant(-math.inf, b.f32, b.width_for(evaluator.width))
         return b.largest_lane(b.fold_vectors(size, evaluator.width, [lowest], step)[0])
 
-    def weight(index: Dim, active: Lanes) -> ir.Value:
-        top = b.remember((op, "largest", row), largest, row)
-        return exp_of_nonpositive(b, b.subtract(logit(index, active), top))
+    def weight(row: Position, index: Dim, active: Lanes) -> ir.Value:
+        top = per_row(largest, row)
+        return exp_of_nonpositive(b, b.subtract(logit(row, index, active), top))
 
-    def scale() -> ir.Value:
-        return b.divide(
-            1.0, _combine(b, "arith.addf", b.f32, [], size, evaluator.width, _last(weight))
-        )
+    def scale(row: Position) -> ir.Value:
+        term = _last(partial(weight, row))
+        return b.divide(1.0, _combine(b, "arith.addf", b.f32, [], size, evaluator.width, term))
 
-    if b.varying(*row):  # the lanes span rows, as under a reshape
-        return _lane_by_lane(evaluator, op.result, position, lanes)
-    return b.multiply(weight(position[axis], lanes), b.remember((op, "scale", row), scale, row))
+    row = replaced(position, axis, 0)
+    return b.multiply(weight(row, position[axis], lanes), per_row(scale, row))
 
 
 def masked(b: Builder, x: ir.Value, lanes: Lanes, filler: float) -> ir.Value:
@@ -88,10 +96,22 @@ def _lane_by_lane(
     evaluator: "Evaluator", value: ir.Value, position: Position, lanes: Lanes
 ) -> ir.Value:
     def one_lane(place: Dim) -> ir.Value:
-        at = tuple(substitute(index, {lanes.name: lanes.first + place}) for index in position)
-        return evaluator.element(value, at, SCALAR)
+        return evaluator.element(value, _in_lane(position, lanes, place), SCALAR)
 
     return evaluator.b.lane_by_lane(lanes, element_type(value), one_lane)
+
+
+def _in_lane(position: Position, lanes: Lanes, place: Dim) -> Position:
+    return tuple(substitute(index, {lanes.name: lanes.first + place}) for index in position)
+
+
+def _identity(name: str, kind: ir.Type) -> float | None:
+    """What a combiner leaves unchanged, if it may take its terms in any order."""
+    if not isinstance(kind, ir.IntegerType) or kind.width == 1:
+        return IDENTITIES.get(name)
+    half = 1 << (kind.width - 1)
+    extremes = {"arith.maxsi": -half, "arith.minsi": half - 1, "arith.maxui": 0, "arith.minui": -1}
+    return (IDENTITIES | extremes).get(name)
 
 
 def _contiguous_loops(
@@ -99,7 +119,7 @@ def _contiguous_loops(
 ) -> int:
     """How many of the last reduced loops can be walked as one run of vectors."""
     b = evaluator.b
-    if op.combiner is None or op.combiner[0].name not in IDENTITIES:
+    if op.combiner is None or _identity(op.combiner[0].name, element_type(op.init)) is None:
         return 0
     if b.is_scalable and op.combiner[0].name == "arith.mulf":
         return 0  # no instruction multiplies a register's lanes
@@ -138,12 +158,14 @@ def _across(
 def _combine(
     b: Builder, name: str, kind: ir.Type, outer: list[Dim], run: Dim, span: int, term: Term
 ) -> ir.Value:
+    identity = _identity(name, kind)
+    assert identity is not None
     if not isinstance(run, int) or run >= 2 * _ACCUMULATORS * span:
         span *= _ACCUMULATORS
 
     def walk(indices: Sequence[Dim], carried: Values) -> Values:
         def step(start: Dim, lanes: Lanes, sums: Values) -> Values:
-            x = masked(b, term(indices, start + lanes.index, lanes), lanes, IDENTITIES[name])
+            x = masked(b, term(indices, start + lanes.index, lanes), lanes, identity)
             return [b.apply(name, sums[0], x)]
 
         def add_vectors(first: Dim, stop: Dim, sums: Values) -> Values:
@@ -154,7 +176,7 @@ def _combine(
             return b.fold_vectors(run, span, carried, step)
         return sum_in_parts(b, vectors, carried, add_vectors)
 
-    start = [b.constant(IDENTITIES[name], kind, b.width_for(span))]
+    start = [b.constant(identity, kind, b.width_for(span))]
     [total] = (nest_in_parts if name == "arith.addf" else nest)(b, outer, start, walk)
     return b.across_lanes(name, total)
 

@@ -5,7 +5,7 @@ import itertools
 from iree.compiler import ir
 
 from kpad.encodings.quantization import GROUP
-from kpad.ir.indexing import PIECEWISE, RELABELS, replaced
+from kpad.ir.indexing import PIECEWISE, RELABELS, SOFTMAX, any_position, replaced, trace
 from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.ops import RESHAPES, element_type, find_ops, producer
 from kpad.ir.regions import is_inside, region_ops
@@ -15,7 +15,7 @@ from kpad.kernels.builder import SCALAR, Lanes
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.sharing import my_range, my_shares, unflatten
 from kpad.passes.access import is_reduction
-from kpad.symbolic import Dim, ceildiv, delinearize, product, stride_along
+from kpad.symbolic import Dim, ceildiv, delinearize, product, stride_along, symbols_of
 
 _MAX_SCALAR_ROW = 3  # shorter rows than a gather is worth
 
@@ -96,12 +96,28 @@ def walked_value(evaluator: Evaluator) -> ir.Value:
     """The result before its last views: in that shape, rows are what the ops work on."""
     region, value = evaluator.region, evaluator.result
     has_rows = any(map(is_reduction, region_ops(region)))
+    walked = value
     while (op := producer(value)) and op.operands and is_inside(op.operands[0], region):
         structured = as_structured(op) if has_rows else None
         if op.name not in (*RELABELS, *RESHAPES) and not (structured and structured.is_transpose):
             break
         value = op.operands[0]
-    return value
+        is_same_order = walked == op.result and op.name in (*RELABELS, *RESHAPES)
+        if is_same_order or not _repeats_reductions(evaluator, value):
+            walked = value
+    return walked
+
+
+def _repeats_reductions(evaluator: Evaluator, value: ir.Value) -> bool:
+    """Whether walking `value` would put some reduction inside a loop that it does not need."""
+    region, position = evaluator.region, any_position(evaluator.shapes.of(value), "walk")
+    for source, at in trace(value, position, evaluator.shapes, lambda op: op.parent == region):
+        if is_inside(source, region) and is_reduction(op := source.owner.operation):
+            row = replaced(at, op.attributes["dimension"].value, 0) if op.name == SOFTMAX else at
+            is_used = [str(index) in symbols_of(*row) for index in position if index != 0]
+            if is_used != sorted(is_used, reverse=True):
+                return True
+    return False
 
 
 def first_vectorized_axis(evaluator: Evaluator, walked: ir.Value, shape: list[Dim]) -> int:

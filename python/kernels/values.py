@@ -23,6 +23,10 @@ _REDUCTIONS = {
     "arith.maximumf": vector.CombiningKind.MAXIMUMF,
     "arith.maxnumf": vector.CombiningKind.MAXNUMF,
     "arith.minimumf": vector.CombiningKind.MINIMUMF,
+    "arith.maxsi": vector.CombiningKind.MAXSI,
+    "arith.maxui": vector.CombiningKind.MAXUI,
+    "arith.minsi": vector.CombiningKind.MINSI,
+    "arith.minui": vector.CombiningKind.MINUI,
     "arith.ori": vector.CombiningKind.OR,
 }
 
