@@ -8,7 +8,7 @@ from kpad.ir.attention import Attention
 from kpad.kernels.attention_indexing import Query
 from kpad.kernels.builder import Lanes, Values
 from kpad.kernels.evaluator import Evaluator
-from kpad.kernels.functions import exp_of_nonpositive
+from kpad.kernels.functions import exp_for_products
 from kpad.kernels.memory import Buffer
 from kpad.kernels.reductions import masked
 from kpad.symbolic import Dim
@@ -87,7 +87,7 @@ class RunningRows:
         now = b.largest_lane(b.fold_vectors(keys, b.span, [before], step)[0])
         self._largest.store(now, row)
         with b.when(b.less(0, first_key)):
-            self._shrink(row, exp_of_nonpositive(b, b.subtract(before, now)))
+            self._shrink(row, exp_for_products(b, b.subtract(before, now)))
 
     def _exponentiate(self, row: Dim, place: Dim, keys: Dim) -> None:
         b = self.b
@@ -95,7 +95,7 @@ class RunningRows:
 
         def step(number: Dim, carried: Values) -> Values:
             logits = self.weights.load_vector(place + number * b.step)
-            weights = exp_of_nonpositive(b, b.subtract(logits, largest))
+            weights = exp_for_products(b, b.subtract(logits, largest))
             self.weights.store_vector(weights, place + number * b.step)
             return [b.add(carried[0], weights)]
 
