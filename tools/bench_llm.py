@@ -26,7 +26,7 @@ import numpy as np
 
 from kpad.bench.tables import markdown_table
 from kpad.llm.checkpoint import Checkpoint
-from kpad.llm.text import Tokenizer
+from kpad.llm.tokenizer import Tokenizer
 from kpad.weights import Array
 
 PEER_TYPES = {"f32": "BF16", "bf16": "BF16", "f16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
@@ -162,7 +162,7 @@ def main() -> None:
 
     checkpoint = Checkpoint(options.model)
     text = "".join(topics[topic] for topic in TEXT_TOPICS)
-    tokens = Tokenizer(checkpoint.file("tokenizer.json")).encode(text, add_special_tokens=True)
+    tokens = Tokenizer(checkpoint).encode(text, add_special_tokens=True)
     with tempfile.TemporaryDirectory() as scratch:
         options.work = options.work or Path(scratch)
         options.work.mkdir(parents=True, exist_ok=True)

@@ -1,33 +1,73 @@
-"""Renders a conversation with a checkpoint's own template, which is not trusted."""
+"""Turns a conversation into tokens with a checkpoint's own template, which is not trusted."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeAlias
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kpad.errors import Error
 from kpad.llm.checkpoint import Checkpoint
-from kpad.llm.settings import Settings, read_text
+from kpad.llm.control_tokens import ControlTokens
+from kpad.llm.messages import Messages
+from kpad.llm.settings import read_text
+from kpad.llm.tokenizer import Tokenizer
 
-Messages: TypeAlias = Sequence[Mapping[str, Any]]
+ChatEncoder: TypeAlias = Callable[[Messages], list[int]]
+
+_FILE = "chat_template.jinja"
 
 
-class ChatTemplate:
-    def __init__(self, source: str, place: str, special_tokens: dict[str, str]) -> None:
-        self._source, self._place, self._special_tokens = source, place, special_tokens
+def find_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatEncoder | None:
+    """A template that cannot be used fails only a chat, so that plain text still runs."""
+    if path := checkpoint.find(_FILE):
+        return _ChatTemplate(read_text(path), str(path), tokenizer).encode
+    settings = tokenizer.settings
+    source = settings.get("chat_template")
+    if source is None:
+        doubt = checkpoint.doubt(_FILE)
+        if doubt is None and not settings.place:
+            doubt = checkpoint.doubt("tokenizer_config.json")
+        if doubt is None:
+            return None
+        advice = "with --raw or chat=False a text needs none"
+        return partial(_fail, f"{checkpoint.name}: it may have a chat template: {doubt}; {advice}")
+    if isinstance(source, list):
+        entries = [entry for entry in source if isinstance(entry, dict)]
+        source = {str(entry.get("name")): entry.get("template") for entry in entries}
+    if isinstance(source, dict):
+        source = source.get("default")
+    if not isinstance(source, str):
+        expected = "it must be text, or list a template named default"
+        return partial(_fail, str(settings.refuse("chat_template", expected)))
+    return _ChatTemplate(source, settings.place, tokenizer).encode
 
-    def render(self, messages: Messages) -> str:
-        """The text up to where the assistant's reply begins."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+
+class _ChatTemplate:
+    def __init__(self, source: str, place: str, tokenizer: Tokenizer) -> None:
+        self._source, self._place, self._tokenizer = source, place, tokenizer
+        self._sanitizes = tokenizer.settings.flag("sanitize_control_tokens")
+        self._environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
-        try:
-            return environment.from_string(self._source).render(
-                self._special_tokens,
+        self._environment.filters["tojson"] = _to_json
+
+    def encode(self, messages: Messages) -> list[int]:
+        """The tokens up to where the assistant's reply begins."""
+        if self._sanitizes:
+            return self._controls.encode(self._render(self._controls.mark(messages)))
+        return self._tokenizer.encode(self._render(messages), add_special_tokens=False)
+
+    def _render(self, messages: Messages) -> str:
+        with self._blamed():
+            return self._template.render(
+                self._tokenizer.roles,
                 messages=messages,
                 tools=None,
                 documents=None,
@@ -35,38 +75,54 @@ class ChatTemplate:
                 raise_exception=_refuse,
                 strftime_now=datetime.now().strftime,
             )
+
+    @cached_property
+    def _template(self) -> Template:
+        return self._environment.from_string(self._source)
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        with self._blamed():
+            tree = self._environment.parse(self._source)
+        texts = [node.data for node in tree.find_all(nodes.TemplateData)]
+        texts += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+        return ControlTokens(self._tokenizer, texts)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as failure:  # a template can raise anything that Python's operators do
             raise Error(f"{self._place}: the chat template failed: {failure}") from None
 
 
-def find_template(checkpoint: Checkpoint, settings: Settings) -> ChatTemplate | None:
-    """`settings` is tokenizer_config.json."""
-    if path := checkpoint.find("chat_template.jinja"):
-        return ChatTemplate(read_text(path), str(path), special_tokens(settings))
-    source = settings.get("chat_template")
-    if source is None:
-        return None
-    for entry in source if isinstance(source, list) else ():
-        if isinstance(entry, dict) and entry.get("name") == "default":
-            source = entry.get("template")
-    if not isinstance(source, str):
-        raise settings.refuse("chat_template", "it must be text, or list a template named default")
-    return ChatTemplate(source, settings.place, special_tokens(settings))
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = parser.stream.expect("name:generation").lineno
+        inside = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(inside, lineno=line)
 
 
-def special_tokens(settings: Settings) -> dict[str, str]:
-    """Such as {"eos_token": "</s>"}."""
-    texts = {
-        key: value.get("content") if isinstance(value, dict) else value
-        for key, value in settings.values.items()
-    }
-    return {k: text for k, text in texts.items() if k.endswith("_token") and isinstance(text, str)}
-
-
-def _to_json(value: Any, **options: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, **{"ensure_ascii": False, **options})
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+def _fail(message: str, _: Messages) -> NoReturn:
+    raise Error(message)

@@ -1,120 +1,82 @@
-"""A checkpoint's files, in a folder or on the Hugging Face hub, and its tensors."""
+"""A checkpoint's files, in a folder or on the Hugging Face hub."""
 
-import json
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from kpad.errors import Error
 from kpad.llm.settings import Settings
-from kpad.runtime.arrays import dtype_named
-from kpad.weights import Array
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_NAME = re.compile(r"\w[\w .+-]*")
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class Checkpoint:
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
-        self._is_folder = os.path.isdir(self.name)
-        if not self._is_folder and (
-            os.path.exists(self.name) or not isinstance(model, str) or not _HUB_ID.fullmatch(model)
-        ):
+        self._revision = None
+        if os.path.isdir(self.name):
+            return
+        if os.path.exists(self.name) or not isinstance(model, str) or not _HUB_ID.fullmatch(model):
             raise Error(f"{self.name}: it is neither a folder nor a hub id such as owner/name")
+        from kpad.llm.hub import Revision  # slow to import
+
+        self._revision = Revision(model, _is_whole)
 
     def find(self, name: str) -> Path | None:
-        if not self._is_folder:
-            return _download(self.name, name)
+        if self._revision:
+            return self._revision.find(name)
         path = Path(self.name, name)
+        if os.path.islink(path) and not os.path.exists(path):
+            raise Error(f"{path}: it is a link to a file that is missing")
         return path if os.path.isfile(path) else None
+
+    def doubt(self, name: str) -> str | None:
+        """Why a file that `find` did not give may exist nonetheless."""
+        return self._revision.doubt(name) if self._revision else None
 
     def file(self, name: str) -> Path:
         if path := self.find(name):
             return path
-        raise Error(f"{self.name}: it has no {name}")
+        raise Error(f"{self.name}: {self.doubt(name) or f'it has no {name}'}")
+
+    def settings(self, name: str) -> Settings:
+        """They are empty if there is no such file."""
+        return Settings.read(self.find(name))
 
     def weight_files(self) -> list[Path]:
-        if whole := self.find(_WHOLE):
-            return [whole]
-        if not (path := self.find(_INDEX)):
+        """Ask for these last, so that cached weights mean that no other file failed to come."""
+        files = self._weight_files()
+        if self._revision:
+            self._revision.keep()
+        return files
+
+    def _weight_files(self) -> list[Path]:
+        config = self.settings("config.json")
+        if config.get("transformers_weights"):
+            path = self.file(_file_name(config, "transformers_weights", "config.json"))
+        elif found := self.find(_WHOLE) or self.find(_INDEX):
+            path = found
+        else:
             raise Error(f"{self.name}: it has neither {_WHOLE} nor {_INDEX}")
+        if path.suffix != ".json":
+            return [path]
         shards = Settings.read(path).section("weight_map")
-        for tensor, shard in shards.values.items():
-            if not isinstance(shard, str) or not re.fullmatch(r"\w[\w .+-]*", shard):
-                raise shards.refuse(tensor, "it must name a file beside the index")
-        return [self.file(shard) for shard in sorted(set(shards.values.values()))]
+        names = {_file_name(shards, tensor, "the index") for tensor in shards.values}
+        return [self.file(name) for name in sorted(names)]
 
 
-def _download(repository: str, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download  # slow to import
+def _file_name(settings: Settings, key: str, neighbour: str) -> str:
+    name = settings.get(key)
+    if not isinstance(name, str) or not _FILE_NAME.fullmatch(name):
+        raise settings.refuse(key, f"it must name a file beside {neighbour}")
+    return name
 
+
+def _is_whole(folder: Path) -> bool:
     try:
-        return Path(hf_hub_download(repository, name))
-    except errors.LocalEntryNotFoundError:
-        if name != "config.json":
-            return None  # offline, a file that was never downloaded cannot be told from none
-        cause = "the hub does not serve it or cannot be reached, and it was not downloaded before"
-    except errors.EntryNotFoundError:
-        return None
-    except errors.GatedRepoError:
-        cause = "it is gated on the hub; accept its licence there and run `hf auth login`"
-    except errors.RepositoryNotFoundError:
-        cause = "the hub has no such model, or it is private"
-    except Exception as failure:  # the HTTP client's errors share no base with the hub's
-        cause = f"downloading {name} failed: {str(failure).strip().partition(chr(10))[0]}"
-    raise Error(f"{repository}: it is not a folder here, and {cause}")
-
-
-class _Header(NamedTuple):
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int
-
-
-class Tensors:
-    """Reads the headers at once, and maps a tensor's data only when asked."""
-
-    def __init__(self, name: str, files: list[Path]) -> None:
-        self._name = name
-        self._headers = {key: header for path in files for key, header in _headers(path).items()}
-
-    def check(self, key: str, shape: tuple[int, ...]) -> None:
-        if key not in self._headers:
-            raise Error(f"{self._name}: it has no tensor {key}, which its config.json calls for")
-        path, dtype, found, _ = self._headers[key]
-        if dtype not in _FLOATS:
-            raise Error(f"{path}: tensor {key} is {dtype}; kpad reads {', '.join(_FLOATS)}")
-        if found != shape:
-            raise Error(
-                f"{path}: tensor {key} has shape {list(found)}, "
-                f"but config.json calls for {list(shape)}"
-            )
-
-    def read(self, key: str) -> Array:
-        """Mapped anew each time, so that the pages of earlier tensors do not stay resident."""
-        path, dtype, shape, offset = self._headers[key]
-        try:
-            return np.asarray(np.memmap(path, dtype_named(_FLOATS[dtype]), "r", offset, shape))
-        except (OSError, ValueError) as failure:
-            raise Error(f"{path}: cannot map tensor {key}: {failure}") from None
-
-
-def _headers(path: Path) -> dict[str, _Header]:
-    """The library checks the file. It would copy each tensor, so the offsets are read here."""
-    try:
-        with safe_open(path, "numpy") as checked, path.open("rb") as file:
-            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            keys, start = checked.keys(), file.tell()
-    except (SafetensorError, OSError) as failure:
-        raise Error(f"{path}: not a whole safetensors file: {failure}") from None
-    return {
-        key: _Header(path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
-        for key, entry in zip(keys, map(entries.get, keys), strict=True)
-    }
+        checkpoint = Checkpoint(folder)
+        return bool(checkpoint.find("tokenizer.json") and checkpoint.weight_files())
+    except Error:
+        return False

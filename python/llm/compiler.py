@@ -7,9 +7,9 @@ from kpad.api import Progress, silent
 from kpad.fusions import optimize
 from kpad.ir.context import new_context
 from kpad.ir.ops import find_ops
-from kpad.llm.checkpoint import Tensors
 from kpad.llm.config import Config
 from kpad.llm.graph import build_graph
+from kpad.llm.tensors import Tensors
 from kpad.lowering import Lowered, lower
 from kpad.pipelines.compiler import compile_lowered
 from kpad.program import Precision, Program

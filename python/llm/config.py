@@ -6,12 +6,29 @@ from kpad.llm.rope import rope_frequencies
 from kpad.llm.settings import Settings
 from kpad.weights import Array
 
-_FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
+_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2"}
+# What transformers assumes for a key that config.json leaves out.
+_USUAL = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "sliding_window": 4096,
 }
-_DEFAULT_WINDOW = 4096
+_DEFAULTS = {
+    "llama": {"intermediate_size": 11008, "max_position_embeddings": 2048},
+    "mistral": {
+        "intermediate_size": 14336,
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+    },
+    "qwen2": {
+        "vocab_size": 151936,
+        "intermediate_size": 22016,
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 32,
+    },
+}
 _MAX_LAYERS = 1024
 _MAX_HEAD_SIZE = 1024
 
@@ -40,7 +57,12 @@ class Config:
 
 def read_config(settings: Settings) -> Config:
     family = settings.choice("model_type", tuple(_FAMILIES))
-    settings.choice("architectures", ([_FAMILIES[family]],), [_FAMILIES[family]])
+    settings = settings.over(_USUAL | _DEFAULTS[family])
+    settings.choice("is_causal", (True,), True)
+    if settings.get("per_layer_config"):
+        raise settings.refuse("per_layer_config", "kpad supports one shape for all layers")
+    classes = tuple([f"{_FAMILIES[family]}{kind}"] for kind in ("ForCausalLM", "Model"))
+    settings.choice("architectures", classes, classes[0])
     settings.choice("hidden_act", ("silu", "swish"), "silu")
     if settings.get("quantization_config"):
         advice = "kpad reads unquantized checkpoints, and quantizes them itself with --precision"
@@ -77,10 +99,9 @@ def _windows(settings: Settings, family: str) -> tuple[int | None, ...]:
     if layers > _MAX_LAYERS:
         raise settings.refuse("num_hidden_layers", f"kpad supports up to {_MAX_LAYERS}")
     slides = family == "mistral" or (family == "qwen2" and settings.flag("use_sliding_window"))
-    # Here null turns the window off, and only a missing key gives the default.
-    if not slides or settings.values.get("sliding_window", _DEFAULT_WINDOW) is None:
+    if not slides or settings.get("sliding_window") is None:
         return (None,) * layers
-    window = settings.count("sliding_window", _DEFAULT_WINDOW)
+    window = settings.count("sliding_window")
     first = settings.count("max_window_layers", 28, least=0) if family == "qwen2" else 0
     full, sliding = "full_attention", "sliding_attention"
     kinds = settings.get("layer_types", [full if n < first else sliding for n in range(layers)])

@@ -20,8 +20,8 @@ import numpy as np
 import onnx_ir as ir
 
 from kpad.frontend.constants import add_initializer, lazy_tensor
-from kpad.llm.checkpoint import Tensors
 from kpad.llm.config import Config
+from kpad.llm.tensors import Tensors
 from kpad.weights import Array
 
 _OPSET = 24  # the first with TensorScatter
@@ -30,6 +30,21 @@ _F32, _I64 = ir.DataType.FLOAT, ir.DataType.INT64
 
 def build_graph(config: Config, tensors: Tensors, cache_type: ir.DataType) -> ir.Model:
     return ir.Model(_Transformer(config, tensors, cache_type).graph, ir_version=11)
+
+
+def _table_names(config: Config, tensors: Tensors) -> tuple[str, str]:
+    """The embeddings and the output head. Tied ones may be stored once, under either name."""
+    embeddings, head = "model.embed_tokens.weight", "lm_head.weight"
+    if not config.tied_embeddings:
+        return embeddings, head
+    if head not in tensors:
+        return embeddings, embeddings
+    if embeddings not in tensors:
+        return head, head
+    for key in (embeddings, head):
+        tensors.check(key, (config.vocabulary, config.width))
+    # A fine-tune may have trained them apart, and left its config as it was.
+    return embeddings, embeddings if tensors.are_equal(embeddings, head) else head
 
 
 class _Transformer:
@@ -48,7 +63,8 @@ class _Transformer:
         self._past = op("Sub", self._total, new)
         self._rope = self._split(rotations, [1, 1], axis=1)
 
-        table = self._weight(["model.embed_tokens.weight"], [c.vocabulary], c.width)
+        embeddings, head = _table_names(config, tensors)
+        table = self._weight([embeddings], [c.vocabulary], c.width)
         x, caches = op("Gather", table, tokens), []
         for layer, window in enumerate(c.windows):
             self._scope = f"model.layers.{layer}"
@@ -64,8 +80,8 @@ class _Transformer:
             x = op("Add", x, projected)
             x = op("Add", x, self._mlp(self._norm(x, "post_attention_layernorm")))
         self._scope = "model"
-        if not c.tied_embeddings:
-            table = self._weight(["lm_head.weight"], [c.vocabulary], c.width)
+        if head != embeddings:
+            table = self._weight([head], [c.vocabulary], c.width)
         logits = op("MatMul", self._norm(x, "norm"), op("Transpose", table, perm=[1, 0]))
         logits.name = "logits"
         self.graph.outputs.extend([logits, *caches])

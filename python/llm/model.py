@@ -1,7 +1,7 @@
 """`load`, and the model that it returns."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias, get_args
 
@@ -9,14 +9,17 @@ import numpy as np
 
 from kpad.api import Progress, silent
 from kpad.errors import Error
-from kpad.llm.chat import Messages, find_template, special_tokens
-from kpad.llm.checkpoint import Checkpoint, Tensors
+from kpad.llm.chat import find_template
+from kpad.llm.checkpoint import Checkpoint
 from kpad.llm.config import read_config
 from kpad.llm.decoder import Decoder
 from kpad.llm.generation import Generation
+from kpad.llm.messages import Messages, as_messages
 from kpad.llm.sampling import Sampler
 from kpad.llm.settings import Settings
-from kpad.llm.text import Tokenizer
+from kpad.llm.tensors import Tensors
+from kpad.llm.text import stream_text
+from kpad.llm.tokenizer import Tokenizer
 from kpad.program import Precision, Program
 from kpad.runtime.arrays import dtype_named
 from kpad.runtime.cache import cached, stamp
@@ -26,7 +29,7 @@ from kpad.runtime.stateful import StatefulSession
 from kpad.targets import find_target
 from kpad.weights import Array
 
-Prompt: TypeAlias = str | Messages | Sequence[int] | Array
+Prompt: TypeAlias = str | Sequence[Any] | Array  # a sequence holds messages or token ids
 
 _FIRST_ROOM = 1024  # tokens of reply that a new cache has room for; it doubles when full
 
@@ -65,13 +68,12 @@ class LanguageModel:
         config_file = checkpoint.file("config.json")
         settings = Settings.read(config_file)
         self._config = config = read_config(settings)
-        self._tokenizer = Tokenizer(checkpoint.file("tokenizer.json"))
-        tokenizer_settings = Settings.read(checkpoint.find("tokenizer_config.json"))
-        self._template = find_template(checkpoint, tokenizer_settings)
+        self._tokenizer = tokenizer = Tokenizer(checkpoint)
+        self._template = find_template(checkpoint, tokenizer)
         self._stop_tokens = {
             *_end_tokens(settings),
-            *_end_tokens(Settings.read(checkpoint.find("generation_config.json"))),
-            *self._tokenizer.special_ids([special_tokens(tokenizer_settings).get("eos_token", "")]),
+            *_end_tokens(checkpoint.settings("generation_config.json")),
+            *tokenizer.special_ids([tokenizer.roles.get("eos_token", "")]),
         }
         files = checkpoint.weight_files()
 
@@ -130,7 +132,7 @@ class LanguageModel:
             ending_at_limit="max_tokens" if limit == max_tokens else "context",
             stop_tokens=self._stop_tokens | self._tokenizer.special_ids(stops),
             stop_texts=stops,
-            to_text=partial(self._tokenizer.pieces, context=continued),
+            to_text=partial(stream_text, self._tokenizer, context=continued),
         )
 
     def logits(self, prompt: Prompt, *, chat: bool = True) -> Array:
@@ -148,8 +150,7 @@ class LanguageModel:
         if messages := self._conversation(prompt, chat):
             if self._template is None:
                 raise Error(f"{self._name}: it has no chat template, so it takes only plain text")
-            text = self._template.render(messages)
-            tokens = self._tokenizer.encode(text, add_special_tokens=False)
+            tokens = self._template(messages)
         elif isinstance(prompt, str):
             tokens = self._tokenizer.encode(prompt, add_special_tokens=True)
         elif not isinstance(tokens, list | tuple | range) or not all(
@@ -165,9 +166,7 @@ class LanguageModel:
     def _conversation(self, prompt: Any, chat: bool) -> Messages:
         if isinstance(prompt, str):
             return [{"role": "user", "content": prompt}] if chat and self._template else []
-        is_list = isinstance(prompt, list | tuple)
-        has_roles = is_list and all(isinstance(item, Mapping) and "role" in item for item in prompt)
-        return list(prompt) if has_roles else []
+        return as_messages(prompt)
 
     def _check_length(self, count: int, most: int) -> None:
         if count == 0:

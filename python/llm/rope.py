@@ -27,7 +27,9 @@ def rope_frequencies(config: Settings, head_size: int) -> Array:
     low, high = rope.positive("low_freq_factor"), rope.positive("high_freq_factor")
     if high <= low:
         raise rope.refuse("high_freq_factor", "it must be above low_freq_factor")
-    turns = rope.count("original_max_position_embeddings") / (2 * np.pi / frequencies)
+    key = "original_max_position_embeddings"
+    original = config.count(key, rope.count(key, config.count("max_position_embeddings")))
+    turns = original / (2 * np.pi / frequencies)
     kept = np.clip((turns - low) / (high - low), 0, 1)
     blended: Array = (1 - kept) * slowed + kept * frequencies
     return blended

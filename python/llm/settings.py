@@ -11,7 +11,7 @@ from kpad.errors import Error
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as failure:
         raise Error(f"{path}: cannot read it: {failure.strerror}") from None
     except UnicodeDecodeError:
@@ -41,6 +41,10 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
+    def over(self, defaults: dict[str, Any]) -> "Settings":
+        """With `defaults` for the keys that are missing, but not for those that are null."""
+        return Settings(self.place, defaults | self.values)
+
     def refuse(self, key: str, expected: str) -> Error:
         found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
         return Error(f"{self.place}: {key} is {found}; {expected}")
@@ -57,8 +61,8 @@ class Settings:
             raise self.refuse(key, "it must be a positive number")
         return float(value)
 
-    def flag(self, key: str) -> bool:
-        value = self.get(key, False)
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.refuse(key, "it must be true or false")
         return value

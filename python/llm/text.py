@@ -1,54 +1,72 @@
-"""Text to tokens, and tokens back to text as they arrive."""
+"""Turns tokens back into text as they arrive."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
-import tokenizers
-
-from kpad.errors import Error
+from kpad.llm.tokenizer import Tokenizer
 
 _CONTEXT_TOKENS = 8  # enough to decide whether a continuation begins with a space
+_BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+# With `clean_up_tokenization_spaces`, each of these loses its spaces, in this order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
-class Tokenizer:
-    def __init__(self, path: Path) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(path)).compile()
-        except Exception as failure:  # the library raises the base class
-            raise Error(f"{path}: not a valid tokenizer: {failure}") from None
+def stream_text(
+    tokenizer: Tokenizer, tokens: Iterable[int], context: Sequence[int] = ()
+) -> Iterator[str]:
+    """The text that `tokens` add to `context`, in pieces that no later token can change."""
+    pieces = _decoded(tokenizer, tokens, context)
+    for spaced in _SPACED if tokenizer.cleans_spaces else ():
+        pieces = _without_spaces(pieces, spaced)
+    return pieces
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as failure:
-            raise Error(f"the prompt is not valid Unicode at character {failure.start}") from None
-        encoding = self._tokenizer.encode(
-            text, add_special_tokens=add_special_tokens, padding=None, truncation=None
-        )
-        return list(encoding.ids)
 
-    def special_ids(self, texts: Sequence[str]) -> set[int]:
-        """Those of `texts` that are special tokens, which never appear in decoded text."""
-        added = self._tokenizer.added_tokens
-        return {n for n, token in added.items() if token.special and token.content in texts}
+def _decoded(tokenizer: Tokenizer, tokens: Iterable[int], context: Sequence[int]) -> Iterator[str]:
+    shown = [token for token in context if tokenizer.piece_of(token) is not None]
+    start = max(len(shown) - _CONTEXT_TOKENS, 0)
+    while start and _is_byte(tokenizer, shown[start]):
+        start -= 1
+    shown = shown[start:]
+    held: list[int] = []
+    for token in tokens:
+        if tokenizer.piece_of(token) is None:
+            continue
+        held.append(token)
+        # One stray byte turns a whole run of byte tokens into marks, so a run waits for its end.
+        if _is_byte(tokenizer, token):
+            continue
+        text = _continuation(tokenizer, shown, held)
+        if text and not text.endswith(_BROKEN):
+            yield text
+            shown, held = held, []
+    if held and (text := _continuation(tokenizer, shown, held)):
+        yield text
 
-    def pieces(self, tokens: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
-        """The text that `tokens` add to `context`, in whole characters."""
-        seen = list(context[-_CONTEXT_TOKENS:])
-        stream = self._tokenizer.decode_stream(seen, skip_special_tokens=True)
-        shown = len(self._decode(seen))
-        for token in tokens:
-            # Embedding tables are often padded past the tokenizer's vocabulary.
-            if self._tokenizer.id_to_token(token) is not None:
-                seen.append(token)
-                if piece := stream.step(token):
-                    shown += len(piece)
-                    yield piece
-        if unfinished := self._decode(seen)[shown:]:
-            yield unfinished
 
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+def _is_byte(tokenizer: Tokenizer, token: int) -> bool:
+    return bool(_BYTE.fullmatch(tokenizer.piece_of(token) or ""))
+
+
+def _continuation(tokenizer: Tokenizer, shown: list[int], held: list[int]) -> str:
+    before, after = tokenizer.decode(shown), tokenizer.decode(shown + held)
+    if after.startswith(before):
+        return after[len(before) :]
+    if before.endswith(_BROKEN):  # the reply completes the prompt's last character
+        return after[len(before.rstrip(_BROKEN)) :]
+    return tokenizer.decode(held)  # its stray bytes must not spoil those that end the prompt
+
+
+def _without_spaces(pieces: Iterable[str], spaced: str) -> Iterator[str]:
+    held = ""
+    for piece in pieces:
+        *done, held = (held + piece).split(spaced)
+        safe = next(n for n in range(len(held) + 1) if spaced.startswith(held[n:]))
+        if text := spaced.strip().join([*done, held[:safe]]):
+            yield text
+        held = held[safe:]
+    if held:
+        yield held
 
 
 class StopTexts:

@@ -2,11 +2,9 @@
 
 import json
 
-import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import errors
-from llm.tiny_checkpoints import CONFIGS, random_weights, write_checkpoint
+from llm.tiny_checkpoints import CONFIGS, TEMPLATE, random_weights, write_checkpoint
 from safetensors.numpy import save_file
 
 import kpad.llm
@@ -24,6 +22,9 @@ def folder(tmp_path):
     [
         ({"model_type": "gpt2"}, 'config.json: model_type is "gpt2"; kpad supports "llama"'),
         ({"architectures": ["LlamaForTokenClassification"]}, "architectures is"),
+        ({"is_causal": False}, "is_causal is false"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "one shape for all layers"),
+        ({"transformers_weights": "../model.safetensors"}, "beside config.json"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"rope_scaling": {"rope_type": "yarn"}}, 'rope_scaling: rope_type is "yarn"'),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
@@ -86,18 +87,35 @@ def test_which_layers_have_a_window(name, change, windows):
     assert read_config(Settings("", {**CONFIGS[name], **change})).windows == windows
 
 
-def test_a_hub_id_fetches_files_one_by_one(folder_of, model, monkeypatch):
-    def download(repository, name):
-        if repository != "owner/tiny":
-            raise errors.LocalEntryNotFoundError("offline")
-        if not (path := folder_of("llama31") / name).exists():
-            raise errors.EntryNotFoundError(name)
-        return str(path)
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", {}, "not a valid tokenizer"),
+        ("tokenizer_config.json", {"bos_token": 1}, "bos_token is 1; a token is a text"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"x": "y"}}, "a token's id"),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"1": {}}}, "a token is a text"),
+        ("tokenizer_config.json", {"split_special_tokens": "no"}, "true or false"),
+        ("special_tokens_map.json", {"extra_special_tokens": "x"}, "a list of tokens"),
+        ("added_tokens.json", {"<new>": "last"}, "a whole number"),
+    ],
+)
+def test_bad_tokenizer_files(folder, name, content, message):
+    (folder / name).write_text(json.dumps(content))
+    with pytest.raises(kpad.Error, match=f"{name}: .*{message}"):
+        kpad.llm.load(folder)
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    reply = kpad.llm.load("owner/tiny").generate("hi", max_tokens=5)
-    assert reply == model.generate("hi", max_tokens=5)
-    with pytest.raises(kpad.Error, match="owner/other: it is not a folder here, and the hub"):
-        kpad.llm.load("owner/other")
-    with pytest.raises(kpad.Error, match="neither a folder nor a hub id"):
-        kpad.llm.load("./owner/tiny")
+
+def test_a_broken_link_is_not_taken_for_no_file(folder):
+    (folder / "chat_template.jinja").symlink_to("gone")
+    with pytest.raises(kpad.Error, match=r"chat_template\.jinja: it is a link to a file that is"):
+        kpad.llm.load(folder)
+
+
+def test_text_files_may_have_a_byte_order_mark(tmp_path, model, monkeypatch):
+    folder = write_checkpoint(tmp_path, "llama31", shards=3)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        path.write_text(path.read_text() + "\n", "utf-8-sig", newline="\r\n")
+    monkeypatch.setattr("kpad.llm.model.cached", lambda *_: model._artifact)  # spares a compile
+    marked = kpad.llm.load(folder)
+    assert (marked.encode("hé"), marked.context) == (model.encode("hé"), model.context)

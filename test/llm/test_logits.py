@@ -8,10 +8,11 @@ from llm.tiny_checkpoints import CONFIGS, reference_logits
 
 import kpad.llm
 from kpad.ir.tools import run_iree_compile
-from kpad.llm.checkpoint import Checkpoint, Tensors
+from kpad.llm.checkpoint import Checkpoint
 from kpad.llm.compiler import lower_checkpoint
 from kpad.llm.config import read_config
 from kpad.llm.settings import Settings
+from kpad.llm.tensors import Tensors
 from kpad.passes.base import Compilation
 from kpad.pipelines.named import encoding_passes, generation_passes
 from kpad.targets import find_target

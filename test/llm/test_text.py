@@ -7,29 +7,42 @@ import pytest
 from llm.tiny_checkpoints import EOS, write_tokenizer
 
 import kpad
+from kpad.llm.checkpoint import Checkpoint
 from kpad.llm.sampling import Sampler
-from kpad.llm.text import StopTexts, Tokenizer
+from kpad.llm.text import StopTexts, stream_text
+from kpad.llm.tokenizer import Tokenizer
 
 
 @pytest.fixture
 def tokenizer(tmp_path):
     write_tokenizer(tmp_path)
-    return Tokenizer(tmp_path / "tokenizer.json")
+    return Tokenizer(Checkpoint(tmp_path))
 
 
 def test_characters_of_several_tokens_come_whole(tokenizer):
-    assert list(tokenizer.pieces([*"aé日😀".encode(), EOS, 270, *b"z"])) == [*"aé日😀z"]
+    assert list(stream_text(tokenizer, [*"aé日😀".encode(), EOS, 270, *b"z"])) == [*"aé日😀z"]
 
 
 def test_any_bytes_stream_as_they_decode(tokenizer):
     random = np.random.default_rng(0)
     for _ in range(200):
         data = bytes(random.choice([*"aé日😀\ufffd".encode(), 0xFF], 12).tolist())
-        assert "".join(tokenizer.pieces(data, [*b"before"])) == data.decode(errors="replace")
+        assert "".join(stream_text(tokenizer, data, [*b"before"])) == data.decode(errors="replace")
 
 
-def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
-    pieces = ["▁one", "▁two", "<0xC3>", "<0xA9>"]
+@pytest.mark.parametrize(
+    ("context", "tokens", "expected"),
+    [
+        ([], [0, 1, 2, 3], ["one", " two", "é"]),
+        ([0], [1], [" two"]),
+        ([], [2, 3, 3, 1, 0], ["\ufffd\ufffd\ufffd two", " one"]),
+        ([0, *[4, 3, 3] * 4], [2, 3, 1], ["é two"]),  # eight tokens back is inside a character
+        ([0, 2, 3], [3, 1], ["\ufffd two"]),
+        ([0, 2], [3, 1], ["é two"]),
+    ],
+)
+def test_sentencepiece_spaces_and_byte_fallback(tmp_path, context, tokens, expected):
+    pieces = ["▁one", "▁two", "<0xC3>", "<0xA9>", "<0xE6>"]
     decoders = [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"},
@@ -40,8 +53,7 @@ def test_sentencepiece_spaces_and_byte_fallback(tmp_path):
     decoder = {"type": "Sequence", "decoders": decoders}
     path = tmp_path / "tokenizer.json"
     path.write_text(json.dumps({"version": "1.0", "model": model, "decoder": decoder}))
-    assert list(Tokenizer(path).pieces([0, 1, 2, 3])) == ["one", " two", "é"]
-    assert list(Tokenizer(path).pieces([1], context=[0])) == [" two"]
+    assert list(stream_text(Tokenizer(Checkpoint(tmp_path)), tokens, context)) == expected
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,8 @@ def write_checkpoint(folder: Path, name, shards=1):
     places = {key: f"model-{n % shards}.safetensors" for n, key in enumerate(weights)}
     for file in set(places.values()):
         save_file({key: weights[key] for key in weights if places[key] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
 

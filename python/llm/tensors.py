@@ -1,0 +1,77 @@
+"""The tensors of a checkpoint's safetensors files."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from kpad.errors import Error
+from kpad.runtime.arrays import dtype_named
+from kpad.weights import Array
+
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_COMPARED_AT_ONCE = 1 << 22  # elements
+
+
+class _Header(NamedTuple):
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Tensors:
+    """Reads the headers at once, and maps a tensor's data only when asked."""
+
+    def __init__(self, name: str, files: list[Path]) -> None:
+        self._name = name
+        self._headers = {key: header for path in files for key, header in _headers(path).items()}
+        for key in list(self._headers):  # a model that was saved without its head has no prefix
+            self._headers.setdefault(f"model.{key}", self._headers[key])
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._headers
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """By value, so their types may differ. They have one shape."""
+        a, b, step = self.read(first).ravel(), self.read(second).ravel(), _COMPARED_AT_ONCE
+        return all(
+            np.array_equal(*(whole[n : n + step].astype(np.float32) for whole in (a, b)))
+            for n in range(0, a.size, step)
+        )
+
+    def check(self, key: str, shape: tuple[int, ...]) -> None:
+        if key not in self._headers:
+            raise Error(f"{self._name}: it has no tensor {key}, which its config.json calls for")
+        path, dtype, found, _ = self._headers[key]
+        if dtype not in _FLOATS:
+            raise Error(f"{path}: tensor {key} is {dtype}; kpad reads {', '.join(_FLOATS)}")
+        if found != shape:
+            raise Error(
+                f"{path}: tensor {key} has shape {list(found)}, "
+                f"but config.json calls for {list(shape)}"
+            )
+
+    def read(self, key: str) -> Array:
+        """Mapped anew each time, so that the pages of earlier tensors do not stay resident."""
+        path, dtype, shape, offset = self._headers[key]
+        try:
+            return np.asarray(np.memmap(path, dtype_named(_FLOATS[dtype]), "r", offset, shape))
+        except (OSError, ValueError) as failure:
+            raise Error(f"{path}: cannot map tensor {key}: {failure}") from None
+
+
+def _headers(path: Path) -> dict[str, _Header]:
+    """The library checks the file. It would copy each tensor, so the offsets are read here."""
+    try:
+        with safe_open(path, "numpy") as checked, path.open("rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            keys, start = checked.keys(), file.tell()
+    except (SafetensorError, OSError) as failure:
+        raise Error(f"{path}: not a whole safetensors file: {failure}") from None
+    return {
+        key: _Header(path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        for key, entry in zip(keys, map(entries.get, keys), strict=True)
+    }
