@@ -11,6 +11,7 @@ from onnx_ir import Value
 from kpad.autodiff.backward import GRADIENTS, Backward
 from kpad.autodiff.dropout import expand_dropouts
 from kpad.autodiff.normalization import share_statistics
+from kpad.autodiff.stops import is_stop, protect_stops
 from kpad.errors import Error
 from kpad.frontend import read_model, simplify
 from kpad.frontend.facts import Op, Unsupported, fact_of
@@ -34,6 +35,7 @@ def grad(
     trust_shapes(result)
     graph = result.graph
     variables = [_as_input(graph, name) for name in wrt]
+    protect_stops(graph)
     simplify(result, expand=lambda op: op.kind not in GRADIENTS)
     if expand_dropouts(graph, Names(graph)):
         simplify(result)
@@ -82,7 +84,7 @@ def _propagate(
 ) -> dict[Value, Value]:
     forward, varying = list(graph), set(variables)
     for node in forward:
-        if not varying.isdisjoint(values_read_by(node)):
+        if not is_stop(node) and not varying.isdisjoint(values_read_by(node)):
             varying.update(filter(_may_vary, node.outputs))
     if fact_of(target).size == 1:
         g = Nodes(names, target.name)
