@@ -147,7 +147,9 @@ class _PureGraph:
         is_weight = isinstance(argument, torch.nn.Parameter) or position in self._statistics
         return snapshot_of(argument) if is_weight and argument.numel() else None
 
-    def _compile(self, arguments: Sequence[Any], data: Mapping[int, Any]) -> tuple[kpad.Model, bool]:
+    def _compile(
+        self, arguments: Sequence[Any], data: Mapping[int, Any]
+    ) -> tuple[kpad.Model, bool]:
         """The model, and whether it draws random numbers."""
         graph, dims = self._graph, list(map(self._dim_of, self._inputs))
         # PyTorch keeps what it has traced, and the exporter's reads would look like writes.

@@ -86,6 +86,7 @@ class Source:
             setup=self._setup,
             commands=self._commands,
             arena_size=self._work_size + self._staging_size,
+            scratch_size=aligned(plan.scratch.size) if plan.scratch else 0,
             local_size=aligned(max((command.local_bytes for command in dispatches), default=0)),
             input_count=len(interface.inputs),
             argument_count=len(interface.arguments),
@@ -144,6 +145,8 @@ class Source:
     def _place(self, block: Block, offset: int) -> tuple[str, int]:
         if block in self._weights:
             return "WEIGHTS", self._weights[block] + offset
+        if block is self._plan.scratch:
+            return "SCRATCH", offset
         if block in self._arena:
             return "ARENA", self._arena[block] + offset
         return f"ARGUMENTS + {list(self._staging).index(block)}", offset

@@ -71,6 +71,7 @@ class Plan:
     outputs: list[Block] = field(default_factory=list)
     setup: list[Command] = field(default_factory=list)  # run once, before the first call
     commands: list[Command] = field(default_factory=list)
+    scratch: Block | None = None  # one thread's slot of the kernels' pool, which the C sets up
     keys: Keys = field(default_factory=Keys)
 
     def blocks(self) -> Iterator[tuple[int, Block]]:
@@ -110,10 +111,10 @@ def side_by_side(blocks: Sequence[Block]) -> tuple[dict[Block, int], int]:
 
 def place_allocations(plan: Plan) -> tuple[dict[Block, int], int]:
     """Each one's offset in one arena, and its size. IREE has packed the buffers inside each."""
-    callers = {*plan.inputs, *plan.outputs}
+    elsewhere = {*plan.inputs, *plan.outputs, plan.scratch}
     lives: dict[Block, tuple[int, float]] = {}
     for number, block in plan.blocks():
-        if block.contents is None and block not in callers:
+        if block.contents is None and block not in elsewhere:
             first = lives.get(block, (number,))[0]
             lives[block] = first, float("inf") if first < len(plan.setup) else number
     offsets: dict[Block, int] = {}

@@ -69,7 +69,7 @@ static _Alignas(16) const struct environment environment = {{0}, {0}};
 
 /* ---- What describes a model. ---- */
 
-enum { WEIGHTS, ARENA, ARGUMENTS }; /* spaces: after the first two, the inputs and the outputs */
+enum { WEIGHTS, ARENA, SCRATCH, ARGUMENTS }; /* spaces: the inputs and the outputs come last */
 
 struct span {
   size_t space, offset, size;
@@ -96,7 +96,8 @@ struct argument {
 struct program {
   library_query *query;
   const unsigned char *weights;
-  size_t arena_size, local_size, input_count, argument_count, kernel_count;
+  size_t scratch_size, local_size; /* for each thread */
+  size_t arena_size, input_count, argument_count, kernel_count;
   const struct argument *arguments;
   const char *const *kernels, *const *messages;
   const struct span *spans;
@@ -137,34 +138,6 @@ struct engine {
 #endif
 };
 
-/* Flushes denormals to zero, as IREE's runtime does. Returns the mode to restore. */
-static uint64_t flush_denormals(void) {
-#if defined(__x86_64__)
-  uint32_t old, mode;
-  __asm__ volatile("stmxcsr %0" : "=m"(old));
-  mode = old | 0x8040;
-  __asm__ volatile("ldmxcsr %0" : : "m"(mode));
-#elif defined(__aarch64__)
-  uint64_t old;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(old));
-  __asm__ volatile("msr fpcr, %0" : : "r"(old | 1 << 24));
-#else
-  uint64_t old = 0;
-#endif
-  return old;
-}
-
-static void restore_denormals(uint64_t old) {
-#if defined(__x86_64__)
-  uint32_t mode = (uint32_t)old;
-  __asm__ volatile("ldmxcsr %0" : : "m"(mode));
-#elif defined(__aarch64__)
-  __asm__ volatile("msr fpcr, %0" : : "r"(old));
-#else
-  (void)old;
-#endif
-}
-
 static void run_part(struct engine *engine, uint64_t part, unsigned member) {
   const struct job *job = &engine->job;
   uint64_t across = job->state.count_x, down = job->state.count_y;
@@ -186,7 +159,7 @@ static void run_part(struct engine *engine, uint64_t part, unsigned member) {
    waits for one that is asleep. ---- */
 
 #ifndef KPAD_NO_THREADS
-enum { PATIENCE = 50000, MEMBER_STACK = 2 << 20 };
+enum { PATIENCE = 50000 };
 
 struct member {
   _Alignas(ALIGNMENT) atomic_long parts_left;
@@ -219,7 +192,6 @@ static void take_parts(struct engine *engine, unsigned me) {
 static void *serve(void *argument) {
   struct member *me = argument;
   struct engine *engine = me->engine;
-  flush_denormals();
   while (!engine->is_dismissed) {
     pthread_mutex_lock(&engine->lock);
     while (!engine->is_calling && !engine->is_dismissed)
@@ -276,21 +248,17 @@ static void keep_off_this_core(struct engine *engine) {
 
 /* The team is smaller if the system refuses a thread. */
 static void start_team(struct engine *engine, unsigned size) {
-  pthread_attr_t attributes;
   engine->members = aligned_alloc(ALIGNMENT, size * sizeof(struct member));
   if (!engine->members) return;
   memset(engine->members, 0, size * sizeof(struct member));
   engine->cpu = -1;
   pthread_mutex_init(&engine->lock, NULL);
   pthread_cond_init(&engine->alarm, NULL);
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, MEMBER_STACK);
   for (; engine->size < size; engine->size++) {
     struct member *member = &engine->members[engine->size];
     member->engine = engine;
-    if (pthread_create(&member->thread, &attributes, serve, member)) break;
+    if (pthread_create(&member->thread, NULL, serve, member)) break;
   }
-  pthread_attr_destroy(&attributes);
 }
 
 static void dismiss_team(struct engine *engine) {
@@ -389,13 +357,11 @@ static int run_command(struct engine *engine, const struct command *command) {
 }
 
 static int execute(struct engine *engine, const struct command *command) {
-  uint64_t mode = flush_denormals();
   int status = DONE;
   engine->has_failed = 0;
   call_team(engine);
   for (; command->kind != END && !status; command++) status = run_command(engine, command);
   rest_team(engine);
-  restore_denormals(mode);
   return status;
 }
 
@@ -474,8 +440,8 @@ static int engine_open(const struct program *program, int threads, struct engine
   memset(engine, 0, sizeof *engine);
   engine->program = program;
   engine->size = 1;
-  engine->arena =
-      aligned_alloc(ALIGNMENT, program->arena_size + size * program->local_size + ALIGNMENT);
+  size_t for_threads = size * (program->scratch_size + program->local_size);
+  engine->arena = aligned_alloc(ALIGNMENT, program->arena_size + for_threads + ALIGNMENT);
   engine->spaces = calloc(ARGUMENTS + program->argument_count, sizeof *engine->spaces);
   engine->kernels = calloc(program->kernel_count + 1, sizeof *engine->kernels);
   engine->constants = malloc(program->constants_size);
@@ -486,7 +452,11 @@ static int engine_open(const struct program *program, int threads, struct engine
     memcpy(engine->constants, program->constants, program->constants_size);
     engine->spaces[WEIGHTS] = (unsigned char *)(uintptr_t)program->weights;
     engine->spaces[ARENA] = engine->arena;
-    engine->local_memory = engine->arena + program->arena_size;
+    engine->spaces[SCRATCH] = engine->arena + program->arena_size;
+    engine->local_memory = engine->spaces[SCRATCH] + size * program->scratch_size;
+    uint64_t slots = size; /* the kernels find this count in every word of their scratch */
+    if (program->scratch_size)
+      fill(engine->spaces[SCRATCH], size * program->scratch_size, &slots, sizeof slots);
     status = execute(engine, program->setup);
   }
   if (status) {

@@ -19,6 +19,7 @@ from kpad.ir.ops import body_of, element_bytes, ops_of
 from kpad.weights import Array
 
 _ANY_THREADS = 1 << 16
+_POOL = "kpad.scratch"
 _MOST_STEPS = 500_000
 _FLOATS = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
 # Commands run one after another, on one device, and the caller's arguments have no header.
@@ -105,6 +106,9 @@ class _Host:
         for op in self._top:
             if op.name == "util.initializer":
                 self._run(op.regions[0], [])
+        if pool := self._globals.get(_POOL):
+            plan.scratch = pool.block
+            plan.setup = [c for c in plan.setup if c.spans[-1].block is not pool.block]
         self._commands, self._is_set_up = plan.commands, True
         self._globals.update(STATE)  # the C keeps those
         for span in self._run(self._symbols[entry].regions[0], list(map(Span.of, plan.inputs))):

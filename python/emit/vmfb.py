@@ -14,7 +14,7 @@ from kpad.pipelines.bytecode import compile_to_bytecode, compile_with_iree
 from kpad.pipelines.compiler import generate_kernels, stored_module
 from kpad.program import SEED
 from kpad.runtime.artifact import Artifact
-from kpad.runtime.devices import driver_name, worker_flags
+from kpad.runtime.devices import driver_name
 from kpad.runtime.session import parameter_index
 from kpad.weights import SCOPE
 
@@ -44,7 +44,6 @@ def run_command(artifact: Artifact, module: Path, archive: Path | None) -> str:
     words = ["iree-run-module", f"--module={module}", f"--function={artifact.signature.entry}"]
     words += [f"--parameters={SCOPE}={archive}"] if archive else []
     words += [f"--device={driver_name(artifact.driver, 2)}"]
-    words += worker_flags(2)[1:] if artifact.driver == "local" else []
     words += [f"--input=@input{number}.npy" for number in range(len(artifact.signature.inputs))]
     return shlex.join(words)
 

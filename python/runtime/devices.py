@@ -15,7 +15,7 @@ from kpad.runtime.gpu_memory import GpuMemory, gpu_memory
 from kpad.runtime.native import explain, rt
 
 MAX_THREADS = 256  # IREE's limit on workers
-_WORKER_STACK = 2 << 20  # kernels keep up to 512 KB of scratch there
+_WORKER_STACK = 2 << 20  # the kernels of older artifacts keep up to 512 KB of scratch there
 _KEPT_BYTES = 64 << 20  # of cached buffers, beyond those that the models' calls need
 _KEPT_SHAPES = 16
 _SECONDS_BETWEEN_COUNTS = 1e-3  # counting the bytes takes as long as a small call does
@@ -106,7 +106,8 @@ class Device:
         """The cache reuses only buffers of the very size asked for, so new shapes need room."""
         if not self._caches or shapes in self._shapes_seen:
             return
-        if (self.is_host and self._held() > _KEPT_BYTES) or len(self._shapes_seen) >= _KEPT_SHAPES:
+        is_large = self.is_host and self._held() - self._in_use > _KEPT_BYTES
+        if is_large or len(self._shapes_seen) >= _KEPT_SHAPES:
             self.trim()
             self._shapes_seen.clear()
         self._shapes_seen.add(shapes)

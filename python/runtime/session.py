@@ -25,7 +25,7 @@ from kpad.runtime.device_arrays import DeviceArray
 from kpad.runtime.devices import INSTANCE, Device, get_device
 from kpad.runtime.native import explain, rt
 from kpad.runtime.pauses import FLAG, Pauses
-from kpad.runtime.team import JOIN, Team
+from kpad.runtime.team import JOIN, RESERVE, Team
 from kpad.weights import SCOPE, Array
 
 _FAILURES = (RuntimeError, ValueError, IndexError, MemoryError)
@@ -108,9 +108,10 @@ class Session:
             self._pauses = pauses or nullcontext()
             self._set_seed = compiled.lookup_function(SET_SEED)
             self.reseed(seed)
-            self._with_team: Callable[..., Any] = (
-                operator.call if join is None else Team(self._context, join, device.threads).run
-            )
+            self._with_team: Callable[..., Any] = operator.call
+            if join is not None:
+                reserve = compiled.lookup_function(RESERVE)
+                self._with_team = Team(self._context, join, reserve, device.threads).run
             if not device.is_host:
                 device.trim()  # so that its weights do not count as cached
         except _FAILURES as failure:

@@ -23,7 +23,7 @@ from kpad.weights import Array
 
 T = TypeVar("T")
 
-JOIN = "kpad.join"
+JOIN, RESERVE = "kpad.join", "kpad.reserve"
 _CALLING, _SIZE, _YIELD, _LEAST_GRAINS, _MOST_PARTS = range(5)
 _SLOTS, _SLOTS_PER_MEMBER = 48, 16
 _PATIENCE = 50_000  # turns of a member's loop after a call: about a millisecond
@@ -32,7 +32,11 @@ _SERVE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 class Team:
-    def __init__(self, context: Any, join: Any, size: int) -> None:
+    def __init__(self, context: Any, join: Any, reserve: Any, size: int) -> None:
+        """`reserve` makes scratch memory for each thread. It is None if the kernels need none."""
+        if reserve is not None:
+            (arguments := rt.VmVariantList(1)).push_int(size)
+            context.invoke(reserve, arguments, rt.VmVariantList(0))
         slots = aligned_bytes(8 * (_SLOTS + _SLOTS_PER_MEMBER * size)).view(np.int64)
         slots[:] = 0
         slots[_SIZE] = size
