@@ -8,6 +8,7 @@ from kpad.ir.ops import is_tensor, producer
 from kpad.ir.regions import region_ops
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured, as_structured, plain_loop
+from kpad.ir.tiling import is_fallback
 
 _PRODUCTS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui")  # each keeps a zero a zero
@@ -28,7 +29,7 @@ def as_contraction(op: ir.Operation | None) -> Structured | None:
     structured = as_structured(op)
     if structured is None or len(structured.maps) != 3 or not structured.reductions:
         return None
-    if not all(map(is_tensor, structured.inputs)) or structured.combiner is None:
+    if is_fallback(op) or not all(map(is_tensor, structured.inputs)) or structured.combiner is None:
         return None
     addition, addend = structured.combiner
     product = producer(addend, _PRODUCTS[addition.name]) if addition.name in _PRODUCTS else None

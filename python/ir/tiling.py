@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-_ATTRIBUTE = "kpad.tile"
+from kpad.ir.ops import producer, users
+
+_ATTRIBUTE, _FALLBACK = "kpad.tile", "kpad.fallback"
 
 
 def set_tile(value: ir.Value, sides: Sequence[int]) -> None:
@@ -14,3 +16,21 @@ def set_tile(value: ir.Value, sides: Sequence[int]) -> None:
 
 def tile_of(op: ir.Operation) -> list[int] | None:
     return list(op.attributes[_ATTRIBUTE]) if _ATTRIBUTE in op.attributes else None
+
+
+def set_fallback(value: ir.Value) -> None:
+    """Marks a convolution that is computed only for the tiles that choose it.
+
+    Its one user takes (is_safe, tiled, fallback), and selects one of those two for a whole tile.
+    """
+    value.owner.attributes[_FALLBACK] = ir.UnitAttr.get()
+
+
+def is_fallback(op: ir.Operation | None) -> bool:
+    return op is not None and _FALLBACK in op.attributes
+
+
+def choice_after(tiled: ir.Operation) -> ir.Operation | None:
+    """The op that selects between a tiled op and its fallback."""
+    readers = (op for op in users(tiled.result) if len(op.operands) == 4)
+    return next((op for op in readers if is_fallback(producer(op.operands[2]))), None)

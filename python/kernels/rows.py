@@ -1,6 +1,5 @@
 """The kernel for everything but contractions: it walks the result and asks for each vector."""
 
-import itertools
 
 from iree.compiler import ir
 
@@ -14,6 +13,7 @@ from kpad.ir.tiling import tile_of
 from kpad.kernels.builder import SCALAR, Lanes
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.sharing import my_range, my_shares, unflatten
+from kpad.kernels.tiled_rows import generate_tiles
 from kpad.passes.access import is_reduction
 from kpad.symbolic import Dim, ceildiv, delinearize, product, stride_along, symbols_of
 
@@ -23,7 +23,7 @@ _MAX_SCALAR_ROW = 3  # shorter rows than a gather is worth
 def generate_rows(evaluator: Evaluator, tag: KernelTag) -> None:
     for op in region_ops(evaluator.region):
         if sides := tile_of(op):
-            return _generate_tiles(evaluator, op.result, sides)
+            return generate_tiles(evaluator, op, sides)
     b, walked = evaluator.b, walked_value(evaluator)
     shape = list(evaluator.shapes.of(walked))
     split = first_vectorized_axis(evaluator, walked, shape)
@@ -66,30 +66,6 @@ def write_zeros(evaluator: Evaluator) -> None:
             output.buffer.store(zero, output.address(position), lanes)
 
         b.each_vector(output.layout.zeros, evaluator.width, write)
-
-
-def _generate_tiles(evaluator: Evaluator, value: ir.Value, sides: list[int]) -> None:
-    """Asks for a whole tile at once, so that what its elements share is computed once."""
-    b, (*shape, length) = evaluator.b, evaluator.shapes.of(value)
-    grid = [ceildiv(size, side) for size, side in zip(shape, sides, strict=False)]
-    with b.loop(*my_range(b, product(grid))) as index:
-        corner = [i * side for i, side in zip(unflatten(b, index, grid), sides, strict=False)]
-
-        def write(start: Dim, lanes: Lanes) -> None:
-            positions = [
-                (
-                    *(i + offset for i, offset in zip(corner, offsets, strict=True)),
-                    start + lanes.index,
-                )
-                for offsets in itertools.product(*map(range, sides[:-1]))
-            ]
-            for position in positions:
-                elements = evaluator.element(value, position, lanes)
-                inside = b.all_of(map(b.less, position, shape))
-                with b.when(inside), evaluator.given(value, elements):
-                    evaluator.write(evaluator.landing(value, position), lanes)
-
-        b.each_vector(length, evaluator.width, write)
 
 
 def walked_value(evaluator: Evaluator) -> ir.Value:

@@ -17,7 +17,7 @@ from kpad.ir.indexing import is_view
 from kpad.ir.ops import RESHAPES, init_of, is_tensor, ops_of, producer, values_read_by
 from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Structured, as_structured, plain_loop
-from kpad.ir.tiling import tile_of
+from kpad.ir.tiling import choice_after, tile_of
 from kpad.passes.access import Access, Reach, can_fuse, is_reduction, operand_accesses
 from kpad.passes.epilogues import find_epilogue
 from kpad.passes.fusability import is_f32, is_native
@@ -105,8 +105,11 @@ class _Grouping:
     def _claim_tiles(self, op: ir.Operation) -> None:
         shared = producer(op.operands[0])
         assert shared is not None
-        self._transforms.add(shared)
-        self._claim([shared, op, *self._epilogue(op, native=True)], native=True)
+        readers, epilogue = [shared], self._epilogue(op, native=True)
+        if (choice := choice_after(op)) and choice in epilogue:
+            readers.append(choice.operands[2].owner.operation)
+        self._transforms.update(readers)
+        self._claim([*readers, op, *epilogue], native=True)
 
     def _epilogue(self, root: ir.Operation, native: bool) -> list[ir.Operation]:
         return find_epilogue(root, self._order, lambda op: self._fits(op, native), self._shapes)

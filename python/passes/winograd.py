@@ -15,9 +15,10 @@ from kpad.ir.ops import create_empty, erase_dead_ops, find_ops, producer, replac
 from kpad.ir.regions import enclosing_region
 from kpad.ir.shapes import DYNAMIC, Shapes
 from kpad.ir.structured import Structured, loop_symbol
-from kpad.ir.tiling import set_tile
+from kpad.ir.tiling import set_fallback, set_tile
 from kpad.passes.base import Compilation, Pass, pass_target
 from kpad.passes.fusability import is_f32
+from kpad.passes.winograd_guard import channel_weights, safe_tiles
 from kpad.symbolic import Dim, ceildiv, symbols_of
 from kpad.weights import Array, Weights
 
@@ -42,9 +43,15 @@ class Winograd(Pass):
             return
         for op in find_ops(module, "linalg.generic"):
             conv = as_contraction(op)
-            if conv and _is_candidate(conv, compilation.weights) and (side := _best_side(conv)):
+            if not (conv and _is_candidate(conv) and (side := _best_side(conv))):
+                continue
+            if (load := constant_loader(conv.inputs[1], compilation.weights)) is None:
+                compilation.remark(op, "Winograd's convolution needs constant filters")
+            elif (table := channel_weights(load())) is None:
+                compilation.remark(op, "these filters are too uneven for Winograd's convolution")
+            else:
                 with ir.InsertionPoint(op), op.location:
-                    replace_op(op, _rewrite(conv, side, compilation.weights))
+                    replace_op(op, _guarded(conv, side, len(table), compilation.weights))
         erase_dead_ops(module)
 
 
@@ -61,7 +68,7 @@ def transforms(side: int) -> tuple[Array, Array, Array]:
     return interpolation / factors, evaluation(3) * factors, evaluation(side).T
 
 
-def _is_candidate(conv: Structured, weights: Weights) -> bool:
+def _is_candidate(conv: Structured) -> bool:
     n, y, x, f, i, j, c = map(loop_symbol, range(7))
     if conv.maps != ((n, y + i, x + j, c), (i, j, c, f), (n, y, x, f)) or not is_f32(conv.op):
         return False
@@ -73,7 +80,6 @@ def _is_candidate(conv: Structured, weights: Weights) -> bool:
         and image.type.encoding is None
         and start is not None
         and start.value == 0
-        and constant_loader(filters, weights) is not None
         and enclosing_region(conv.op) is None
     )
 
@@ -100,6 +106,27 @@ def _best_side(conv: Structured) -> int | None:
     return side if cost(side) * _LEAST_GAIN < direct else None
 
 
+def _guarded(conv: Structured, side: int, rows: int, weights: Weights) -> ir.Value:
+    """Each tile comes from the transforms if it is safe, and else from the direct convolution."""
+    shapes, (padded, filters) = Shapes(), conv.inputs
+    shape = shapes.of(conv.op.result)
+    is_safe = safe_tiles(shapes, *_unpadded(padded), filters, rows, shape, side, weights)
+    tiled = _rewrite(conv, side, weights)
+    # With a pad of its own, which it so reads in place.
+    pad = producer(padded, "tensor.pad")
+    image = pad.clone(ip=ir.InsertionPoint.current).result if pad else padded
+    direct = conv.op.clone(ip=ir.InsertionPoint.current).operation
+    direct.operands[0] = image
+    set_fallback(direct.result)
+    n, y, x, _ = map(ir.AffineDimExpr.get, range(4))
+    tile = [n, *(ir.AffineExpr.get_floor_div(i, side) for i in (y, x))]
+    return building.generic(
+        [(is_safe, tile), (tiled, range(4)), (direct.result, range(4))],
+        building.empty(shapes, shape, ir.F32Type.get()),
+        lambda safe, fast, exact, unused: arith.select(safe, fast, exact),
+    )
+
+
 def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
     image, filters = conv.inputs
     shapes = Shapes()
@@ -110,7 +137,8 @@ def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
     a, b, n, y, x, c, k = map(ir.AffineDimExpr.get, range(7))
     planes, step = [size, size, *tiles], partial(_apply_matrix, shapes)
 
-    padded = _extend(shapes, image, tiles[1] * side + 2, tiles[2] * side + 2)
+    whole_tiles = [images, tiles[1] * side + 2, tiles[2] * side + 2, channels]
+    padded = building.zero_padded(shapes, *_unpadded(image), whole_tiles)
     half = step(of_image, padded, [n, y * side + k, x * side + b, c], [*planes, channels], 0)
     spread = step(of_image, half, [a, k, n, y, x, c], [*planes, channels], 1)
     set_tile(spread, [size, size, 1, 1, 1, 1])
@@ -141,14 +169,14 @@ def _rewrite(conv: Structured, side: int, weights: Weights) -> ir.Value:
     return result
 
 
-def _extend(shapes: Shapes, image: ir.Value, height: Dim, width: Dim) -> ir.Value:
-    """With zeros up to whole tiles, in the same pad as the convolution's own where it has one."""
-    (images, *_, channels), low = shapes.of(image), [0] * 4
+def _unpadded(image: ir.Value) -> tuple[ir.Value, list[int]]:
+    """The image inside the convolution's own pad, if it has one, and the zeros before it."""
     if (pad := producer(image, "tensor.pad")) and len(pad.operands) == 1:
         filler = splat_of(terminator_of(pad).operands[0])
-        if filler is not None and filler.value == 0:
-            image, low = pad.operands[0], list(pad.attributes["static_low"])
-    return building.zero_padded(shapes, image, low, [images, height, width, channels])
+        low, high = (list(pad.attributes[name]) for name in ("static_low", "static_high"))
+        if filler is not None and filler.value == 0 and low[3] == high[3] == 0:
+            return pad.operands[0], low
+    return image, [0] * 4
 
 
 def _apply_matrix(

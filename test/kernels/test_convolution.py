@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from onnx_text import check, parse
 
+from kpad.api import compile_artifact
 from kpad.passes.winograd import transforms
 
 
@@ -46,3 +47,59 @@ def test_winograd_at_dynamic_image_sizes():
     compiled = check(model, *runs, tolerance=3e-5)
     [operands] = [d.operands for d in compiled._artifact.dispatches if d.operands]
     assert operands[1].startswith("6x6x")
+
+
+def convolve(x, w):
+    """In float64, with a pad of 1."""
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    with np.errstate(invalid="ignore"):
+        return np.tensordot(windows, w.astype(np.float64), ([1, 4, 5], [1, 2, 3])).transpose(
+            0, 3, 1, 2
+        )
+
+
+def spoiled_images(channels, height, width):
+    """Each has something that only the windows that hold it may feel."""
+    x = np.random.default_rng(0).standard_normal((9, channels, height, width), np.float32)
+    x[0, 3, 2, 5], x[0, 0, -1, -1] = np.nan, np.nan
+    x[1, 1, 4, 4], x[1, 2, 0, -2] = np.inf, -np.inf
+    x[2, 5, 3, 3] = 1e30
+    x[3, :, :, 5:] = -9999  # no data
+    x[4, 7, 1:, :6] = -1e36
+    x[5, :, 3:] = 0
+    x[6, :, :, :3] *= 1e-9
+    x[7] *= 3e35
+    x[8, 0], x[8, 1, 5, 2] = 1e6, 1e6  # some filters ignore the loud channel
+    return x
+
+
+@pytest.mark.parametrize(
+    "target, channels, height, width",
+    [
+        ("cpu", 72, 15, 18),
+        ("cpu", 264, 7, 6),
+        ("x86_64+avx2", 72, 15, 18),
+        ("aarch64+sve", 72, 12, 12),
+    ],
+)
+def test_winograd_is_as_accurate_as_each_window_allows(build, target, channels, height, width):
+    w = np.random.default_rng(1).standard_normal((channels + 5, channels, 3, 3), np.float32) / 50
+    w[:4, 0] = 0
+    image = f"float[N,{channels},{height},{width}] x"
+    model = parse(image + " { c = Conv <pads = [1, 1, 1, 1]> (x, w) y = Neg(c) }", w=w)
+    assert len(compile_artifact(model, target=target).dispatches) > 3
+    x = spoiled_images(channels, height, width)
+    [y], expected = build(model, target)({"x": x}), -convolve(x, w)
+    is_finite = np.isfinite(expected)
+    np.testing.assert_array_equal(y[~is_finite], expected[~is_finite])
+    strengths = np.broadcast_to(abs(w).mean((2, 3), keepdims=True), w.shape)
+    allowed = 3e-6 * convolve(abs(x), strengths)[is_finite]
+    assert (abs(y[is_finite] - expected[is_finite]) <= allowed).all()
+
+
+def test_filters_that_each_read_a_few_channels_stay_direct():
+    w = np.eye(72, dtype=np.float32)[:, :, None, None] * np.ones((3, 3), np.float32)
+    compiled = check(parse("float[1,72,18,18] x { y = Conv(x, w) }", w=w))
+    [operands] = [d.operands for d in compiled._artifact.dispatches if d.operands]
+    assert operands[1].startswith("3x3x")

@@ -4,7 +4,9 @@
 #result = affine_map<(n, y, x, f, i, j, c) -> (n, y, x, f)>
 
 // CHECK-LABEL: @many_channels(
-// CHECK-NOT: tensor<3x3x64x64xf32>
+// CHECK:     tensor<6x6x64x64xf32>
+// CHECK:     tensor<3x3x64x64xf32>) {{.*}}kpad.fallback
+// CHECK:     arith.select
 // CHECK:     return
 func.func @many_channels(%x: tensor<1x58x58x64xf32>) -> tensor<1x56x56x64xf32> {
   %w = arith.constant dense<0.1> : tensor<3x3x64x64xf32>
