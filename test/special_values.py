@@ -65,6 +65,6 @@ def assert_all_fit(results, expectations, *operands):
     for call, actual in results.items():
         exact = np.asarray(expectations[call][0])
         if (wrong := misfits(actual, *expectations[call])).any():
-            inputs = [x[wrong][:6] for x in operands]
+            inputs = [x[np.nonzero(wrong)[0][:6]][..., :6] for x in operands]
             failures.append(f"{call} {inputs}: {actual[wrong][:6]}, not {exact[wrong][:6]}")
     assert not failures, "\n".join(failures)

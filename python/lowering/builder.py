@@ -63,6 +63,7 @@ class Builder:
         return [self.sizes.value(dim) for dim in dims if not isinstance(dim, int)]
 
     def empty(self, dims: Sequence[Dim], dtype: DataType) -> ir.Value:
+        self.sizes.require_countable(dims)
         sizes = [dim if isinstance(dim, int) else self.sizes.value(dim) for dim in dims]
         return tensor.EmptyOp(sizes, element_type(dtype)).result
 

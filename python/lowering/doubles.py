@@ -32,10 +32,25 @@ def _expm1_near_zero(x: Scalar) -> Scalar:
     return x * polynomial(x, [1 / host.factorial(n) for n in range(1, 15)])
 
 
-def exp(x: Scalar) -> Scalar:
+def _two_sum(a: Scalar, b: Scalar) -> tuple[Scalar, Scalar]:
+    """The rounded sum, and what the rounding lost."""
+    total = a + b
+    share = total - a
+    return total, (a - (total - share)) + (b - share)
+
+
+def exp(x: Scalar, correction: Scalar | None = None) -> Scalar:
+    """With a tiny `correction` to x, it takes care to round only once."""
     bounded = x.is_nan().select(0, x).clamp(-750, 710)
     count = (bounded * (1 / host.log(2))).apply(math.roundeven)
-    fraction = _expm1_near_zero(_minus_product(bounded, count, _LN2)) + 1
+    if correction is None:
+        fraction = _expm1_near_zero(_minus_product(bounded, count, _LN2)) + 1
+    else:
+        small = count.fma(-_LN2[1], bounded.equals(x).select(correction, 0))
+        rest, lost = _two_sum(count.fma(-_LN2[0], bounded), small)
+        tail = rest * rest * polynomial(rest, [1 / host.factorial(n) for n in range(2, 15)])
+        head, missed = _two_sum(x.like(1), rest)
+        fraction = head + (lost.fma(head, missed) + tail)
     exponent = count.to(I64)
     half = exponent >> 1  # two factors reach the subnormals and infinity
     return x.is_nan().select(x, fraction * _power_of_two(half) * _power_of_two(exponent - half))
@@ -45,17 +60,37 @@ def expm1(x: Scalar) -> Scalar:
     return (abs(x) < 0.35).select(_expm1_near_zero(x), exp(x) - 1)
 
 
-def log(x: Scalar) -> Scalar:
+def _split(x: Scalar) -> tuple[Scalar, Scalar]:
+    """The exponent and the mantissa."""
     is_tiny = x < 2.0**-1000
     bits = is_tiny.select(x * 2.0**100, x).bitcast(I64)
     exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # puts the mantissa in [sqrt(1/2), sqrt(2))
     mantissa = (bits - (exponent << 52)).bitcast(F64)
-    count = is_tiny.select(exponent - 100, exponent).to(F64)
+    return is_tiny.select(exponent - 100, exponent).to(F64), mantissa
+
+
+def log(x: Scalar) -> Scalar:
+    count, mantissa = _split(x)
     ratio = (mantissa - 1) / (mantissa + 1)
     series = ratio * polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(12)])
     result = count * _LN2[0] + (series + count * _LN2[1])
     special = x.equals(0).select(-host.inf, (x < 0).select(host.nan, x))
     return ((x > 0) & (x < host.inf)).select(result, special)
+
+
+def power(x: Scalar, y: Scalar) -> Scalar:
+    """Of an x that is not negative. The logarithm has twice the digits, so 3 ** 17 is exact."""
+    count, mantissa = _split(x)
+    divisor, lost = _two_sum(mantissa, x.like(1))
+    ratio = (mantissa - 1) / divisor
+    residue = (ratio.fma(-divisor, mantissa - 1) - ratio * lost) / divisor
+    square = ratio * ratio
+    tail = ratio * square * polynomial(square, [2 / (2 * n + 1) for n in range(1, 13)])
+    high, low = _two_sum(count * _LN2[0], ratio * 2)
+    high, low = _two_sum(high, tail + (residue * 2 * (square + 1) + count.fma(_LN2[1], low)))
+    high = ((x > 0) & (x < host.inf)).select(high, x.equals(0).select(-host.inf, x))
+    product = y.fma(high, -0.0)
+    return exp(product, y.fma(low, y.fma(high, -product)))
 
 
 def log1p(x: Scalar) -> Scalar:

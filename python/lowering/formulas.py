@@ -178,16 +178,15 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     if not x.is_float and not y.is_float:
         return _integer_power(x, y)
     base, y = x.to(F64), y.to(F64)
-    size = abs(base).equals(1).select(y.is_nan().select(y, 1), exp(y * log(abs(base))))
+    is_narrow = x.is_float and x.dtype != F64
+    size = exp(y * log(abs(base))) if is_narrow else doubles.power(abs(base), y)
+    size = abs(base).equals(1).select(y.is_nan().select(y, 1), size)
     is_whole = floor(y).equals(y)
     is_odd = is_whole & floor(y * 0.5).differs(y * 0.5)
     is_complex = (base < 0) & (base > -host.inf) & ~is_whole
     signed = is_complex.select(host.nan, is_odd.select(size.copysign(base), size))
     result = (y.equals(0) | base.equals(1)).select(1, signed)
-    if not x.is_float:  # 3 ** 2.0 must not truncate to 8
-        nearest = round_even(result)
-        result = (abs(result - nearest) <= abs(result) * 1e-14).select(nearest, result)
-    return result.to(x.dtype)
+    return result.to(x.dtype) if x.is_float else saturated(result, x.dtype)
 
 
 def _integer_power(x: Scalar, y: Scalar) -> Scalar:

@@ -48,7 +48,7 @@ def _by_quadrant(x: Scalar) -> tuple[Scalar, Scalar, Scalar]:
 
 def _reduce_single(x: Scalar) -> tuple[Scalar, Scalar]:
     """x has 24 digits. Its product with the chosen factor is below 2**50."""
-    high, low = _chosen(x, range(50, 128, 24), lambda start: _factor(start - 23, 2))
+    high, low = by_exponent(x, range(50, 128, 24), lambda start: _factor(start - 23, 2))
     count = (x * high).apply(math.roundeven)
     return count, x.fma(low, x.fma(high, -count))
 
@@ -57,10 +57,10 @@ def _reduce_double(x: Scalar) -> tuple[Scalar, Scalar]:
     def scaled(start: int) -> list[float]:  # so that no piece is subnormal
         return [2.0**-start, *_factor(start - 52, 4, start)]
 
-    scale, *pieces = _chosen(x, range(40, 1024, 40), scaled)
+    scale, *pieces = by_exponent(x, range(40, 1024, 40), scaled)
     x, count, share = x * scale, x.like(0), x.like(0)
     for piece in pieces:
-        product = x * piece
+        product = x.fma(piece, -0.0)  # rounded, and never fused with what follows
         for term in (product, x.fma(piece, -product)):
             # Whole numbers go before and after each addition, so that it rounds only a fraction.
             whole = term.apply(math.roundeven)
@@ -73,7 +73,9 @@ def _without_turns(count: Scalar) -> Scalar:
     return (count * 0.25).apply(math.roundeven).fma(-4, count)
 
 
-def _chosen(x: Scalar, starts: range, numbers: Callable[[int], Sequence[float]]) -> list[Scalar]:
+def by_exponent(
+    x: Scalar, starts: range, numbers: Callable[[int], Sequence[float]]
+) -> list[Scalar]:
     """The numbers for the last exponent among `starts` that x reaches, or else for 0."""
     chosen = [x.like(number) for number in numbers(0)]
     for start in starts:

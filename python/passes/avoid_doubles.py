@@ -1,3 +1,4 @@
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from kpad.ir.locations import error_at
 from kpad.ir.ops import element_type, erase_dead_ops, find_ops, producer, replace_op
 from kpad.lowering.formulas import QUARTER_TURNS
 from kpad.lowering.scalars import Scalar
+from kpad.lowering.sines import by_exponent, two_over_pi
 from kpad.passes.base import Compilation, Pass, pass_target
 
 _PIECE_BITS, _PIECES = 7, 7
@@ -48,8 +50,27 @@ def _widened_source(last: ir.Operation) -> ir.Value:
     return widening.operands[0]
 
 
+def _without_turns(x: Scalar) -> Scalar:
+    """The same angle as a large x, to within 1e-6. Each product is of 12 digits by 12."""
+
+    def scale_and_pieces(start: int) -> list[float]:
+        # The digits of 1/2pi that give a fraction of a turn, for any x from 2**start on.
+        digits = int(two_over_pi() / 4 * 2 ** (start + 49))
+        pieces = [(digits >> shift) % 4096 * 2.0 ** (shift - 49) for shift in range(0, 72, 12)]
+        return [2.0**-start, *pieces]
+
+    scale, *pieces = by_exponent(x, range(17, 128, 12), scale_and_pieces)
+    size, turns = abs(x) * scale, x.like(0)
+    high = (size.bitcast(DataType.INT32) & -4096).bitcast(DataType.FLOAT)
+    for half, piece in itertools.product((size - high, high), pieces):
+        turns = turns + (half * piece - (half * piece).apply(math_ops.floor))
+        turns = turns - (turns + 0.5).apply(math_ops.floor)
+    return (x < 0).select(-turns, turns) * (2 * math.pi)
+
+
 def _sine(x: Scalar, quarter_turns: int) -> Scalar:
-    """NaN from `_LARGEST` on. It relies on no fused multiply-add, which SPIR-V may split."""
+    """It relies on no fused multiply-add, which SPIR-V may split."""
+    x = (abs(x) < _LARGEST).select(x, _without_turns(x))
     is_in_range = abs(x) < _LARGEST
     count = (is_in_range.select(x, 0) * (2 / math.pi) + 0.5).apply(math_ops.floor)
     rest, unused = x, math.pi / 2

@@ -70,7 +70,10 @@ def test_sines_without_doubles(rewritten):
     sines, cosines = compiled.run(None, {"x": x.ravel()})
     np.testing.assert_allclose(sines, np.sin(x.ravel().astype(np.float64)), rtol=0, atol=3e-7)
     np.testing.assert_allclose(cosines, np.cos(x.ravel().astype(np.float64)), rtol=0, atol=3e-7)
-    assert np.isnan(compiled.run(None, {"x": np.float32([2e5, np.inf, np.nan])})).all()
+    assert np.isnan(compiled.run(None, {"x": np.float32([-np.inf, np.inf, np.nan])})).all()
+    huge = (np.geomspace(196_000, 3e38, 20_000) * [[1], [-1]]).astype(np.float32).ravel()
+    expected = np.sin(huge.astype(np.float64)), np.cos(huge.astype(np.float64))
+    np.testing.assert_allclose(compiled.run(None, {"x": huge}), expected, rtol=0, atol=2e-6)
 
 
 @needs_device("vulkan")

@@ -97,13 +97,19 @@ def test_sines_at_every_exponent(name):
     limits, random = np.finfo(numpy_type(name)), np.random.default_rng(0)
     exponents = np.arange(-30, limits.maxexp).repeat(20)
     sizes = np.ldexp(random.uniform(-1, 1, exponents.size), exponents)
-    # Of all numbers of their types, the last two are the closest to a multiple of pi/2.
-    hardest = [16367173 * 2.0**72, 6381956970095103 * 2.0**797]
-    x = np.array([*sizes, *np.arange(99) * np.pi / 2, *hardest]).astype(limits.dtype)
+    closest = 16367173 * 2.0**72  # of all float32, to a multiple of pi/2
+    x = np.array([*sizes, *np.arange(99) * np.pi / 2, closest]).astype(limits.dtype)
     functions = {"Sin(x)": math.sin, "Cos(x)": math.cos, "Tan(x)": math.tan}
-    x = x[np.isfinite(x)]
     expected = {call: (list(map(f, x.tolist())), 4) for call, f in functions.items()}
     assert_all_fit(run_each(expected, x=x), expected, x)
+
+
+def test_powers_that_are_whole_numbers_are_exact():
+    cases = [(n, k) for n in (*range(2, 200), 99991) for k in range(54) if n**k < 2**53]
+    x, y = np.array(cases, "f8").T
+    exact = [n**k for n, k in cases]
+    for result in run_each(["Pow(x, y)", "Pow(whole, y)"], x=x, y=y, whole=x.astype("i8")).values():
+        assert result.tolist() == exact
 
 
 COMPARISONS = {

@@ -4,6 +4,7 @@ from kpad.lowering.ops import (  # noqa: F401
     control_flow,
     convolution,
     determinant,
+    einsum,
     elementwise,
     grouped_weights,
     indexing,

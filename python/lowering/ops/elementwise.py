@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Body, Builder
 from kpad.lowering.rules import Call, lowers
@@ -13,6 +15,7 @@ from kpad.lowering.tensors import Tensor
 from kpad.lowering.views import reshape
 
 _MAX_MULTIPLIED_POWER = 16
+_FIFTH, _HUNDREDTH = np.array([0.2, 0.01], "f").tolist()  # as attributes, these are f32
 
 _PLAIN: dict[str, Body] = {
     "Abs": abs,
@@ -107,9 +110,9 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Scalar]] = {
     "Celu": _celu,
     "Elu": lambda op, x: (x < 0).select(f.expm1(x) * op.attr("alpha", 1.0), x),
     "Gelu": _gelu,
-    "HardSigmoid": lambda op, x: (x * op.attr("alpha", 0.2) + op.attr("beta", 0.5)).clamp(0, 1),
+    "HardSigmoid": lambda op, x: (x * op.attr("alpha", _FIFTH) + op.attr("beta", 0.5)).clamp(0, 1),
     "IsInf": _is_inf,
-    "LeakyRelu": lambda op, x: (x < 0).select(x * op.attr("alpha", 0.01), x),
+    "LeakyRelu": lambda op, x: (x < 0).select(x * op.attr("alpha", _HUNDREDTH), x),
     "Selu": _selu,
     "Swish": lambda op, x: x * f.sigmoid(x * op.attr("alpha", 1.0)),
     "ThresholdedRelu": lambda op, x: (x > op.attr("alpha", 1.0)).select(x, 0),
@@ -144,7 +147,7 @@ def _clip(b: Builder, op: Call) -> Tensor:
 
     def body(x: Scalar, *limits: Scalar) -> Scalar:
         for position, limit in zip(bounds, limits, strict=True):
-            x = x.max(limit) if position == 1 else x.min(limit)
+            x = (x < limit if position == 1 else x > limit).select(limit, x)  # NaN sets no bound
         return x
 
     return b.map(body, op[0], *bounds.values())

@@ -7,12 +7,14 @@ from functools import reduce
 from onnx_ir import DataType
 
 from kpad.frontend.geometry import broadcast_shapes
-from kpad.lowering.builder import Access, Builder, Index, broadcast_indices
+from kpad.lowering.builder import Access, Builder, broadcast_indices
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import Scalar, working_type
+from kpad.lowering.scalars import F32, F64, Scalar, working_type
 from kpad.lowering.tensors import Tensor
 from kpad.lowering.views import agreed, conform, permute
-from kpad.symbolic import Dim
+from kpad.symbolic import Dim, is_at_most, product
+
+_SHORT_SUM = 1 << 12  # terms
 
 
 def contract(
@@ -22,11 +24,21 @@ def contract(
     result: Sequence[int],
     dtype: DataType,
 ) -> Tensor:
-    """The sum of products, accumulated in `dtype`."""
+    """The sum of products, accumulated in `dtype`.
+
+    IREE, which has the products of bfloat16 and of f64, keeps one running total. So long ones take
+    a form that goes to kpad's kernels, which add in parts.
+    """
+    depth = product(size for loop, size in enumerate(loops) if loop not in result)
+    is_long = not is_at_most(depth, _SHORT_SUM)
+    if is_long:
+        inputs = [(b.cast(x, F32) if x.dtype == DataType.BFLOAT16 else x, at) for x, at in inputs]
 
     def body(*arguments: Scalar) -> Scalar:
-        *factors, running = arguments
-        term: Scalar = reduce(operator.mul, [factor.to(dtype) for factor in factors])
+        *factors, running = (argument.to(dtype) for argument in arguments)
+        if is_long and dtype == F64 and len(factors) == 2:
+            return running + factors[0].fma(factors[1], -0.0)
+        term: Scalar = reduce(operator.mul, factors)
         return running + term
 
     return b.generic(loops, inputs, result, dtype, body, initial=0)
@@ -38,7 +50,7 @@ def _with_size(b: Builder, x: Tensor, axis: int, size: Dim) -> Tensor:
     return conform(b, x, shape, "the operands' inner sizes differ")
 
 
-def _stretch(b: Builder, x: Tensor, full: tuple[Dim, ...]) -> Tensor:
+def stretch(b: Builder, x: Tensor, full: tuple[Dim, ...]) -> Tensor:
     """Copies `x` out to the full sizes when only run time tells which axes are stretched."""
     if b.check_broadcast(x.shape, full):
         return x
@@ -58,7 +70,7 @@ def matmul(b: Builder, op: Call, left: Tensor, right: Tensor, dtype: DataType) -
     k = len(loops) - 1
 
     def access(x: Tensor, own: list[int]) -> Access:
-        x = _stretch(b, x, (*batch, *x.shape[-2:]))
+        x = stretch(b, x, (*batch, *x.shape[-2:]))
         return x, [*broadcast_indices(x.shape[:-2], batch, range(len(batch))), *own]
 
     inputs = [
@@ -97,38 +109,3 @@ def _gemm(b: Builder, op: Call) -> Tensor:
     if alpha != 1:
         return b.map(lambda x: scaled(x, alpha), result, dtype=op.result_type)
     return b.cast(result, op.result_type)
-
-
-@lowers("Einsum")
-def _einsum(b: Builder, op: Call) -> Tensor:
-    given, arrow, wanted = op.attr("equation").replace(" ", "").partition("->")
-    terms = [_labels(term, x.rank) for term, x in zip(given.split(","), op.inputs, strict=True)]
-    every = [label for term in terms for label in term]
-    spread = sorted({label for label in every if isinstance(label, int)})
-    if not arrow:
-        once = sorted(
-            label for label in every if isinstance(label, str) and every.count(label) == 1
-        )
-        wanted = "..." + "".join(once)
-    output = _labels(wanted, len(wanted.replace("...", "")) + len(spread))
-    sizes: dict[str | int, Dim] = {}
-    for term, x in zip(terms, op.inputs, strict=True):
-        for label, size in zip(term, x.shape, strict=True):
-            [sizes[label]] = broadcast_shapes(op, [(sizes.get(label, 1),), (size,)])
-    labels = list(dict.fromkeys([*output, *every]))
-    inputs: list[Access] = []
-    for term, x in zip(terms, op.inputs, strict=True):
-        full = tuple(sizes[label] for label in term)
-        x = _stretch(b, x, full)
-        indices: list[Index] = broadcast_indices(x.shape, full, [labels.index(n) for n in term])
-        inputs.append((x, indices))
-    loops = [sizes[label] for label in labels]
-    result = contract(b, loops, inputs, range(len(output)), working_type(op.result_type))
-    return b.cast(result, op.result_type)
-
-
-def _labels(term: str, rank: int) -> list[str | int]:
-    """One label per axis. Those under an ellipsis are numbered from the right."""
-    before, ellipsis, after = term.partition("...")
-    hidden = rank - len(before) - len(after) if ellipsis else 0
-    return [*before, *range(-hidden, 0), *after]

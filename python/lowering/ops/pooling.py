@@ -160,7 +160,9 @@ def _local_response_normalization(b: Builder, op: Call) -> Tensor:
 
     def body(element: Scalar, total: Scalar) -> Scalar:
         base = total * (op.attr("alpha", 1e-4) / size) + op.attr("bias", 1.0)
-        return element * f.exp(f.log(base) * -op.attr("beta", 0.75))
+        if (beta := float(op.attr("beta", 0.75))).is_integer():  # the base may be negative
+            return element * f.whole_power(base, -int(beta))
+        return element * f.exp(f.log(base) * -beta)
 
     result = b.map(body, rows, reshape(b, squares, rows.shape))
     return permute(result, [order.index(axis) for axis in natural(x.rank)])

@@ -16,7 +16,7 @@ from kpad.lowering.ops.matmul import matmul
 from kpad.lowering.ops.resize import cubic_weight
 from kpad.lowering.procedures import Blank, Buffer, Variable, instance, loop, run_procedure
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import INDEX, Scalar, constant, is_float, working_type
+from kpad.lowering.scalars import BOOL, INDEX, Scalar, constant, is_float, working_type
 from kpad.lowering.tensors import Tensor
 from kpad.symbolic import minimum, product
 
@@ -97,7 +97,8 @@ def _grid_sample(b: Builder, op: Call) -> Tensor:
             along(b.read(grid, [at[0], *at[2:], b.sizes.scalar(count - 1 - axis)]), size)
             for axis, size in enumerate(sizes)
         ]
-        return _blend(lambda place: b.read(x, [*at[:2], *place]), axes, sizes)
+        total = _blend(lambda place: b.read(x, [*at[:2], *place]), axes, sizes)
+        return total if is_float(x.dtype) or x.dtype == BOOL else f.saturated(total, x.dtype)
 
     return b.generate((*x.shape[:2], *grid.shape[1:-1]), x.dtype, element)
 
