@@ -27,6 +27,7 @@ from kpad.symbolic import (
 )
 
 _ENDLESS = 2**31 - 1  # exporters write "to the end" as this or more
+_LONGEST_STEP = 2**36  # no axis in memory is longer, and addresses could overflow
 _MAX_EXACT_NUMERATOR = 16  # of a scale whose f32 products are exact for a million elements
 
 
@@ -73,7 +74,7 @@ def slice_spans(op: Op) -> list[Span]:
         distance = stop - first if step > 0 else first - stop
         if not (first == 0 and step > 0):
             distance = maximum(distance, 0)
-        if abs(step) >= (size if isinstance(size, int) else _ENDLESS):  # no second element
+        if abs(step) >= (size if isinstance(size, int) else _LONGEST_STEP):  # no second element
             spans[axis] = Span(first, minimum(distance, 1))
             continue
         count = ceildiv(distance, abs(step))
@@ -109,6 +110,8 @@ def pad_amounts(op: Op) -> list[tuple[Dim, Dim]]:
     axes = op.axes(op.ints(3) if op.has(3) else range(rank))
     if len(pads) != 2 * len(axes):
         raise op.error(f"it has {len(pads)} pads for {len(axes)} axes")
+    if any(isinstance(amount, int) and abs(amount) > MAX_ELEMENTS for amount in pads):
+        raise op.error(f"one of its pads is beyond the limit of {MAX_ELEMENTS} elements")
     amounts: list[tuple[Dim, Dim]] = [(0, 0)] * rank
     for position, axis in enumerate(axes):
         amounts[axis] = (pads[position], pads[position + len(axes)])
@@ -190,7 +193,11 @@ def windows(op: Op) -> list[Window]:
     for axis, length in enumerate(spatial):
         stride, extent = strides[axis], (sizes[axis] - 1) * dilations[axis] + 1
         before, after = (0, 0) if mode == "VALID" else (pads[axis], pads[axis + rank])
-        if op.kind in ("ConvTranspose", "MaxUnpool"):
+        spreads = op.kind in ("ConvTranspose", "MaxUnpool")
+        if max(extent, before, after, stride if spreads else 0) > MAX_ELEMENTS:
+            raise op.error(f"its window or padding is beyond the limit of {MAX_ELEMENTS} elements")
+        stride = stride if spreads else min(stride, _LONGEST_STEP)
+        if spreads:
             full = (length - 1) * stride + extent + (op.attr("output_padding") or [0] * rank)[axis]
             if op.attr("output_shape"):
                 before, after = _halves(full - op.attr("output_shape")[axis - rank], mode)
@@ -206,6 +213,8 @@ def windows(op: Op) -> list[Window]:
                 count = minimum(count, ceildiv(length + before, stride))
         else:
             count = floordiv(length + before + after - extent, stride) + 1
+        if stride == _LONGEST_STEP and not spreads:  # there is no second window
+            stride, count = 1, minimum(count, 1)
         found.append(Window(sizes[axis], stride, dilations[axis], before, after, count))
     return found
 
@@ -225,7 +234,7 @@ def stft_frames(op: Op) -> tuple[Dim, Dim]:
     length = op.ints(3)[0] if op.has(3) else op.shape(2)[0] if op.has(2) else samples
     if step < 1:
         raise op.error("its frame step must be positive")
-    return floordiv(samples - length, min(step, MAX_ELEMENTS)) + 1, length
+    return floordiv(samples - length, min(step, _LONGEST_STEP)) + 1, length
 
 
 def resized_axes(op: Op) -> list[int]:

@@ -84,7 +84,8 @@ def test_pools_take_the_first_nan_and_never_the_padding():
         top, index = MaxPool <kernel_shape = [3], pads = [1, 1], strides = [2]> (x)
         none, outside = MaxPool <kernel_shape = [2], dilations = [3], pads = [1, 1]> (x)
         most = GlobalMaxPool(x)
-        mean = AveragePool <kernel_shape = [3], pads = [0, 1], strides = [1000000000000]> (x) }""")
+        mean = AveragePool
+            <kernel_shape = [3], pads = [0, 1], strides = [9223372036854775807]> (x) }""")
     top, index, _, outside, most, mean = kpad.compile(model).run(None, {"x": x})
     np.testing.assert_array_equal([top, most], [x.max(2, keepdims=True)] * 2)
     np.testing.assert_array_equal(index.ravel(), x.argmax(2).ravel() + 2 * np.arange(len(x)))
@@ -136,6 +137,22 @@ def test_extreme_attributes():
     hot = {"hot": [np.nan, np.inf, -1e30, -1, 2.9]}
     runs = ({"N": 3, "k": LARGEST}, {"N": 1, "k": -LARGEST - 1}, {"N": 0, "k": 0})
     check(model, *(run | hot for run in runs), reference=reference)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        f"Pad(x, [0, 0, {-LARGEST}, 0, 0, 0])",
+        f"AveragePool <kernel_shape = [1], pads = [{LARGEST}, 0]> (x)",
+        f"Gather <axis = 2> (x, [{LARGEST}])",
+        "GlobalLpPool <p = 0> (x)",
+        "LRN <size = 0> (x)",
+        "ReverseSequence <batch_axis = 5> (x, [1])",
+    ],
+)
+def test_impossible_attributes_name_the_node(call):
+    with pytest.raises(kpad.Error, match=r"node '.*:y'"):
+        kpad.compile(parse(f"float[1,2,N] x {{ y = {call} }}"))
 
 
 def test_unusual_bounds_and_bases():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from kpad.frontend.facts import Op, Unsupported, fact_of
 from kpad.frontend.folding import check_indices
+from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.ops.reductions import reduce
@@ -63,7 +64,9 @@ def _check_axis(b: Builder, op: Call, axis: int) -> None:
             in_range(b, op[1], -size, size, cause)
     elif (indices := op.array(1)).size:
         check_indices(op, indices, size)
-        b.sizes.require_at_most(max(int(indices.max()) + 1, -int(indices.min())), size, cause)
+        if (needed := max(int(indices.max()) + 1, -int(indices.min()))) > MAX_ELEMENTS:
+            raise op.error(cause)
+        b.sizes.require_at_most(needed, size, cause)
 
 
 @lowers("Gather")
@@ -163,6 +166,8 @@ def _one_hot(b: Builder, op: Call) -> Tensor:
 @lowers("ReverseSequence")
 def _reverse_sequence(b: Builder, op: Call) -> Tensor:
     x, batch, time = op[0], op.attr("batch_axis", 1), op.attr("time_axis", 0)
+    if {batch, time} != {0, 1}:
+        raise op.error("one of its batch axis and time axis must be 0, and the other 1")
     lengths = views.conform(b, op[1], [x.shape[batch]], "it needs one length per sequence")
     in_range(b, lengths, 0, x.shape[time] + 1, "a length is negative, or longer than the time axis")
 

@@ -8,7 +8,15 @@ from iree.compiler.dialects import linalg
 from kpad.frontend.facts import fact_of
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Builder
-from kpad.lowering.ops.reductions import keep_axes, largest, mean, position_of, root, sum_of
+from kpad.lowering.ops.reductions import (
+    degree_of,
+    keep_axes,
+    largest,
+    mean,
+    position_of,
+    root,
+    sum_of,
+)
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import F32, I64, Scalar, working_type
 from kpad.lowering.tensors import Tensor, natural
@@ -137,7 +145,7 @@ def _batch_normalization(b: Builder, op: Call) -> list[Tensor]:
 
 @lowers("LpNormalization")
 def _lp_normalization(b: Builder, op: Call) -> Tensor:
-    x, axes, p = op[0], [op.axis(op.attr("axis", -1))], op.attr("p", 2)
+    x, axes, p = op[0], [op.axis(op.attr("axis", -1))], degree_of(op)
     total = sum_of(b, x, axes, lambda element: f.whole_power(abs(element), p))
     norm = keep_axes(b, b.map(lambda sum_: root(sum_, p), total), x, axes)
     return b.map(lambda element, size: size.equals(0).select(0, element / size), x, norm)

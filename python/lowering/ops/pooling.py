@@ -6,10 +6,11 @@ from onnx_ir import DataType
 
 from kpad.frontend.facts import Unsupported
 from kpad.frontend.geometry import Window, windows
+from kpad.frontend.limits import MAX_ELEMENTS
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Body, Builder
 from kpad.lowering.ops.convolution import padded_for, window_indices
-from kpad.lowering.ops.reductions import mean, reduce, root, sum_of
+from kpad.lowering.ops.reductions import degree_of, mean, reduce, root, sum_of
 from kpad.lowering.rules import Call, lowers
 from kpad.lowering.scalars import (
     BOOL,
@@ -126,7 +127,7 @@ def _is_disputed(length: Dim, window: Window) -> bool:
 
 @lowers("LpPool")
 def _lp_pool(b: Builder, op: Call) -> Tensor:
-    p, dtype = op.attr("p", 2), working_type(op[0].dtype)
+    p, dtype = degree_of(op), working_type(op[0].dtype)
     total = _slide(
         b, op[0], windows(op), dtype, lambda e, s: s + f.whole_power(abs(e.to(dtype)), p), 0
     )
@@ -135,7 +136,7 @@ def _lp_pool(b: Builder, op: Call) -> Tensor:
 
 @lowers("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
 def _global_pool(b: Builder, op: Call) -> Tensor:
-    x, p = op[0], op.attr("p", 2)
+    x, p = op[0], degree_of(op)
     axes = range(2, x.rank)
     if op.kind == "GlobalAveragePool":
         result = mean(b, x, axes, x.dtype)
@@ -150,6 +151,8 @@ def _global_pool(b: Builder, op: Call) -> Tensor:
 @lowers("LRN")
 def _local_response_normalization(b: Builder, op: Call) -> Tensor:
     x, size = op[0], op.attr("size")
+    if not 0 < size <= MAX_ELEMENTS:
+        raise op.error(f"its size must be from 1 to {MAX_ELEMENTS}, not {size}")
     # The channels become the one spatial axis of a pool.
     order = channels_last(x.rank)
     rows = permute(x, order)

@@ -109,6 +109,13 @@ def smallest(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return reduce(b, x, axes, lambda e, running: running.min(e), extremes(x.dtype)[1])
 
 
+def degree_of(op: Call) -> int:
+    """The p of a p-norm."""
+    if (degree := int(op.attr("p", 2))) < 1:
+        raise op.error(f"its p must be positive, not {degree}")
+    return degree
+
+
 def root(x: Scalar, degree: int) -> Scalar:
     return x if degree == 1 else f.sqrt(x) if degree == 2 else f.power(x, x.like(1 / degree))
 
