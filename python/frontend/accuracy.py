@@ -49,9 +49,9 @@ def _log_softmax(g: Nodes, node: onnx_ir.Node) -> Value | None:
     if x is None or _operand(powers, "Exp") is not x:
         return None
     shift = _maker(x, "Sub")
-    if shift and _reduction(shift.inputs[1], "ReduceMax") == (shift.inputs[0], axis):
-        x = shift.inputs[0]
-    return g.LogSoftmax(x, axis=axis)
+    if not shift or _reduction(shift.inputs[1], "ReduceMax") != (shift.inputs[0], axis):
+        return None  # its sum may be 0 or infinite, and LogSoftmax's is not
+    return g.LogSoftmax(shift.inputs[0], axis=axis)
 
 
 def _weighted_mean(g: Nodes, node: onnx_ir.Node) -> Value | None:

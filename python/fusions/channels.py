@@ -1,14 +1,18 @@
 """Constant scales and shifts per channel, which fold into the weights next to them."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
+from kpad.frontend.constants import SMALL
 from kpad.fusions.guards import (
     attribute,
     dims,
     operand,
     rank,
     require,
+    require_constant,
     small_constant,
     static,
 )
@@ -28,7 +32,9 @@ def channel_factor(node: ir.Node, constant: ir.Value, data: ir.Value) -> Array:
     """What a Mul or Div multiplies each channel of `data` by."""
     values = per_channel(constant, data)
     with np.errstate(all="ignore"):
-        return _moderate(1 / values if node.op_type == "Div" else values)
+        factors = moderate(1 / values if node.op_type == "Div" else values)
+    require(((values == 0) | (abs(factors) > 1e-20)).all(), "a factor could underflow a weight")
+    return factors
 
 
 def batch_norm_line(node: ir.Node) -> tuple[Array, Array]:
@@ -38,7 +44,7 @@ def batch_norm_line(node: ir.Node) -> tuple[Array, Array]:
         small_constant(operand(node, index)).astype(np.float64) for index in range(1, 5)
     )
     with np.errstate(all="ignore"):
-        factor = _moderate(scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5)))
+        factor = moderate(scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5)))
     return factor, shift - mean * factor
 
 
@@ -53,6 +59,19 @@ def scaled(weight: Array, factors: bytes, view: tuple[int, ...], spread: tuple[i
     return np.asarray(weight.reshape(view) * by)
 
 
-def _moderate(factors: Array) -> Array:
-    require((abs(factors) < 1e18).all(), "a factor is not finite, or could overflow a weight")
-    return factors
+def moderate(numbers: Array, limit: float = 1e18) -> Array:
+    require((abs(numbers) < limit).all(), "a factor or a shift is not finite, or could overflow")
+    return numbers
+
+
+def require_inexact(weight: ir.Value, factors: Array) -> None:
+    """A filter that is written by hand, such as [1, -2, 1], has short numbers. Its products are
+    exact, so they cancel a large offset in the data. Scaled ones would not."""
+    require_constant(weight)
+    if math.prod(static(dims(weight))) <= SMALL and not _fit_in_bits(factors, 1):
+        require(not _fit_in_bits(small_constant(weight), 6), "the weights' products are exact")
+
+
+def _fit_in_bits(numbers: Array, bits: int) -> bool:
+    digits = np.ldexp(np.frexp(numbers)[0], bits)
+    return bool((digits == np.rint(digits)).all())

@@ -10,6 +10,8 @@ import onnx_ir as ir
 from kpad.frontend import simplify
 from kpad.frontend.graphs import is_used, remove_node
 from kpad.fusions.builder import Builder, Workspace
+from kpad.fusions.exposure import Exposures
+from kpad.fusions.guards import require
 from kpad.fusions.registry import RULES
 from kpad.fusions.rule import Declined, Op, Readers, Rule, Stage
 
@@ -33,6 +35,7 @@ def optimize(model: ir.Model) -> Counter[str]:
 class _Sweep:
     def __init__(self, model: ir.Model, stage: Stage) -> None:
         self._workspace = Workspace(model)
+        self._exposures = Exposures(model.graph)
         self._fired: Counter[str] = Counter()
         self._settled: set[tuple[Rule, ir.Value | None]] = set()
         self._by_root: dict[str, list[tuple[Rule, Op | Readers]]] = defaultdict(list)
@@ -70,13 +73,19 @@ class _Sweep:
     def _apply(self, rule: Rule, root: ir.Node, bindings: dict[str, Any]) -> list[ir.Node] | None:
         op = Builder(self._workspace, rule.name, root)
         try:
-            replacement = rule.rewrite(op, **bindings)
+            result = rule.rewrite(op, **bindings)
+            replacements = {op.result: result} if isinstance(result, ir.Value) else result
+            is_exposed = any(self._exposures[old] & rule.avoids for old in replacements)
+            require(not is_exposed, "a later op could magnify the change in rounding")
         except Declined as reason:
             _log.debug("%s declined at %s: %s", rule.name, root.name or op.result.name, reason)
             for node in op.nodes:
                 node.resize_inputs(0)
             return None
-        _splice(op, {op.result: replacement} if isinstance(replacement, ir.Value) else replacement)
+        for old, new in replacements.items():
+            self._exposures.hand_on(old, new)
+        self._exposures.add(reversed(op.nodes))
+        _splice(op, replacements)
         return op.nodes
 
 

@@ -20,8 +20,8 @@ _ARITHMETIC = "Add|Sub|Mul|Div|Neg|Pow|Reciprocal"
 _DEPTH = 7
 _NEIGHBOURS = 12
 _TERMS = 8
-# Exporters write irrational constants with as few as six digits.
-_TOLERANCE = 4e-6
+# Exporters write a constant such as √2 or 1/6 with as few as six digits.
+SIX_DIGITS = 4e-6
 
 Powers: TypeAlias = frozenset[tuple[ir.Value, int]]
 
@@ -71,14 +71,12 @@ class Formula:
         [powers] = Formula.of(term).terms
         return self.terms.get(powers, 0.0)
 
-    def equals(self, other: Formula) -> bool:
+    def equals(self, other: Formula, tolerance: float = 0) -> bool:
+        """By default exactly, so that neither an epsilon nor a factor of nearly 1 is dropped."""
         return self.terms.keys() == other.terms.keys() and all(
-            is_close(number, other.terms[powers]) for powers, number in self.terms.items()
+            math.isclose(number, other.terms[powers], rel_tol=tolerance)
+            for powers, number in self.terms.items()
         )
-
-
-def is_close(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=_TOLERANCE)
 
 
 def expand(value: ir.Value, unknowns: Collection[ir.Value], depth: int = _DEPTH) -> Formula:

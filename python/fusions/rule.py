@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx_ir as ir
 
+from kpad.fusions.exposure import Exposure
+
 if TYPE_CHECKING:
     from onnxscript.rewriter.pattern import Pattern
 
@@ -131,6 +133,7 @@ class Rule:
     stage: Stage
     patterns: tuple[Op | Readers, ...]
     rewrite: Callable[..., Replacement]
+    avoids: Exposure
 
     @property
     def name(self) -> str:
@@ -142,6 +145,11 @@ class Rule:
         return " ".join((inspect.getdoc(self.rewrite) or "").split("\n\n")[0].split())
 
 
-def fusion(stage: Stage, *patterns: Op | Readers) -> Callable[[Callable[..., Replacement]], Rule]:
-    """Makes a rule of a function that takes a `Builder` and whatever the pattern binds."""
-    return lambda rewrite: Rule(stage, patterns, rewrite)
+def fusion(
+    stage: Stage, *patterns: Op | Readers, avoids: Exposure = Exposure.NONE
+) -> Callable[[Callable[..., Replacement]], Rule]:
+    """Makes a rule of a function that takes a `Builder` and whatever the pattern binds.
+
+    A rule that rounds otherwise than the graph did says in `avoids` where that must not happen.
+    """
+    return lambda rewrite: Rule(stage, patterns, rewrite, avoids)

@@ -40,5 +40,5 @@ def test_an_old_model_compiles():
 
 
 def test_a_constant_is_folded_by_the_models_own_opset():
-    model = parse("float[8] x { w = HammingWindow(8) y = Mul(x, w) }", opset=17)
+    model = parse("float[2,3,4] x, float[2,3,4] W { w = Softmax(W) y = Mul(x, w) }", opset=11)
     assert simplified(model) == ["Mul"]

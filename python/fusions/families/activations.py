@@ -2,13 +2,17 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from kpad.frontend import is_constant
 from kpad.fusions.builder import Builder
-from kpad.fusions.formula import Formula, expand, ingredients, outcomes
+from kpad.fusions.exposure import Exposure
+from kpad.fusions.formula import SIX_DIGITS, Formula, expand, ingredients, outcomes
 from kpad.fusions.guards import (
     attribute,
+    is_op,
+    only_user,
     optional,
     rank,
     require,
@@ -26,7 +30,7 @@ from kpad.fusions.rule import Declined, Op, Replacement, Stage, fusion
 def gelu(op: Builder, argument: ir.Value) -> Replacement:
     """x / 2 * (1 + erf(x / √2)), in any arrangement, becomes Gelu."""
     for x in ingredients(argument):
-        if expand(argument, [x]).equals(Formula.of(x) * math.sqrt(0.5)):
+        if expand(argument, [x]).equals(Formula.of(x) * math.sqrt(0.5), SIX_DIGITS):
             return {_gelu_result(x, op.result): op.Gelu(x)}
     raise Declined("the argument is not x / √2")
 
@@ -36,7 +40,7 @@ def fast_gelu(op: Builder, argument: ir.Value) -> Replacement:
     """x / 2 * (1 + tanh(√(2/π) * (x + 0.044715 x³))), in any arrangement, becomes the tanh Gelu."""
     for x in ingredients(argument)[1:]:
         cubic = (Formula.of(x) * x * x * 0.044715 + x) * math.sqrt(2 / math.pi)
-        if expand(argument, [x]).equals(cubic):
+        if expand(argument, [x]).equals(cubic, SIX_DIGITS):
             return {_gelu_result(x, op.result): op.Gelu(x, approximate="tanh")}
     raise Declined("the argument is not GELU's cubic")
 
@@ -45,11 +49,13 @@ def _gelu_result(x: ir.Value, gate: ir.Value) -> ir.Value:
     return _find(x, gate, (Formula.of(gate) + 1) * x * 0.5, "x / 2 * (1 + gate)")
 
 
-def _find(x: ir.Value, gate: ir.Value, wanted: Formula, text: str) -> ir.Value:
+def _find(
+    x: ir.Value, gate: ir.Value, wanted: Formula, text: str, tolerance: float = 0
+) -> ir.Value:
     """The value that is the formula `wanted` of `x` and `gate`."""
     require_float32(x)
     for value in outcomes(gate):
-        if expand(value, [x, gate]).equals(wanted):
+        if expand(value, [x, gate]).equals(wanted, tolerance):
             require_same_shape(x, value)
             return value
     raise Declined(f"the result does not go on to {text} alone")
@@ -88,10 +94,15 @@ def quick_gelu(
     return op.fused("QuickGelu", x, alpha)[0]
 
 
-@fusion(Stage.RECOGNIZE, Op("Log", Op("Add", Op("Exp", "x", name="exp"), "one", name="add")))
+@fusion(
+    Stage.RECOGNIZE,
+    Op("Log", Op("Add", Op("Exp", "x", name="exp"), "one", name="add")),
+    avoids=Exposure.ANY,
+)
 def softplus(op: Builder, x: ir.Value, one: ir.Value, exp: ir.Node, add: ir.Node) -> Replacement:
-    """log(exp(x) + 1) becomes Softplus."""
+    """log(exp(x) + 1) becomes Softplus before a Tanh, which hides that the formula overflows."""
     require(scalar(one) == 1, "the addend is not the constant 1")
+    require(is_op(only_user(op.result), "Tanh"), "Softplus is finite where the formula overflows")
     require_private(exp, add)
     require_float32(x)
     require_same_shape(x, op.result)
@@ -106,18 +117,20 @@ def mish(op: Builder, x: ir.Value, soft: ir.Node, gate: ir.Node) -> Replacement:
     return op.Mish(x)
 
 
-@fusion(Stage.RECOGNIZE, Op("Clip|HardSigmoid", "argument"))
+@fusion(Stage.RECOGNIZE, Op("Clip|HardSigmoid", "argument"), avoids=Exposure.NEAR)
 def hard_swish(op: Builder, argument: ir.Value) -> Replacement:
     """x * clip(x + 3, 0, 6) / 6, in any arrangement, becomes HardSwish."""
     height, slope, offset = _ramp(op.root)
     for x in ingredients(argument):
-        if (expand(argument, [x]) * slope + offset).equals(Formula.of(x) * (1 / 6) + 0.5):
+        if (expand(argument, [x]) * slope + offset).equals(
+            Formula.of(x) * (1 / 6) + 0.5, SIX_DIGITS
+        ):
             wanted = Formula.of(x) * op.result * (1 / height)
-            return {_find(x, op.result, wanted, "a product with x"): op.HardSwish(x)}
+            return {_find(x, op.result, wanted, "a product with x", SIX_DIGITS): op.HardSwish(x)}
     raise Declined("the ramp does not rise from -3 to 3")
 
 
-@fusion(Stage.RECOGNIZE, Op("Clip", "argument"))
+@fusion(Stage.RECOGNIZE, Op("Clip", "argument"), avoids=Exposure.NEAR)
 def hard_sigmoid(op: Builder, argument: ir.Value) -> Replacement:
     """clip(a * x + b, 0, c) / c, in any arrangement, becomes HardSigmoid."""
     height, slope, _ = _ramp(op.root)
@@ -126,7 +139,8 @@ def hard_sigmoid(op: Builder, argument: ir.Value) -> Replacement:
         alpha, beta = line.coefficient(x), line.coefficient(1)
         # Far from 0, (x + b) * a is more exact than a * x + a * b.
         if alpha and 0 < abs(beta) <= 1 and line.equals(Formula.of(x) * alpha + beta):
-            result = _find(x, op.result, Formula.of(op.result) * (1 / height), "a division by max")
+            wanted = Formula.of(op.result) * (1 / height)
+            result = _find(x, op.result, wanted, "a division by max", SIX_DIGITS)
             return {result: op.HardSigmoid(x, alpha=alpha, beta=beta)}
     raise Declined("the argument is not a * x + b")
 
@@ -148,7 +162,8 @@ _SELECTIONS = (
 )
 
 
-@fusion(Stage.RECOGNIZE, Op("Max", "x", _SLOPED), *_SELECTIONS)
+# The rectifiers may change the sign of a zero.
+@fusion(Stage.RECOGNIZE, Op("Max", "x", _SLOPED), *_SELECTIONS, avoids=Exposure.EDGE)
 def leaky_relu(
     op: Builder, x: ir.Value, slope: ir.Value, scaling: ir.Node, zero: ir.Value | None = None
 ) -> Replacement:
@@ -158,7 +173,7 @@ def leaky_relu(
         raise Declined("the slope is not a constant scalar")
     if zero is None:
         require(0 < alpha <= 1, "the maximum is not x for positive x")
-    _require_rectifier(op, x, scaling, zero)
+    _require_rectifier(op, x, slope, scaling, zero)
     return op.LeakyRelu(x, alpha=alpha)
 
 
@@ -166,16 +181,20 @@ def leaky_relu(
     Stage.RECOGNIZE,
     *_SELECTIONS,
     Op("Add", Op("Relu", "x"), Op("Mul", Op("Min", "x", "zero"), "slope", name="scaling")),
+    avoids=Exposure.EDGE,
 )
 def prelu(
     op: Builder, x: ir.Value, slope: ir.Value, scaling: ir.Node, zero: ir.Value
 ) -> Replacement:
-    """One PRelu."""
-    _require_rectifier(op, x, scaling, zero)
+    """One PRelu, for a constant slope."""
+    _require_rectifier(op, x, slope, scaling, zero)
     return op.PRelu(x, slope)
 
 
-def _require_rectifier(op: Builder, x: ir.Value, scaling: ir.Node, zero: ir.Value | None) -> None:
+def _require_rectifier(
+    op: Builder, x: ir.Value, slope: ir.Value, scaling: ir.Node, zero: ir.Value | None
+) -> None:
+    require(np.isfinite(small_constant(slope)).all(), "the slope times 0 is not 0")
     require(zero is None or scalar(zero) == 0, "the threshold is not the constant 0")
     require_private(scaling)
     require_float32(x)

@@ -7,13 +7,12 @@ import onnx_ir as ir
 
 from kpad.frontend.nodes import NARROW_FLOATS
 from kpad.fusions.builder import Builder
+from kpad.fusions.exposure import Exposure
 from kpad.fusions.guards import (
-    attribute,
     broadcasts_to,
     operand,
     producer,
     require,
-    require_float32,
     require_private,
     require_same_shape,
     require_wide_float,
@@ -33,6 +32,7 @@ _BROADCASTING = (
     Stage.FUSE,
     Op("Mul", Op("Div", "one", "a", name="inverse"), "b"),
     Op("Mul", Op("Reciprocal", "a", name="inverse"), "b"),
+    avoids=Exposure.ANY,
 )
 def div_mul(
     op: Builder, a: ir.Value, b: ir.Value, inverse: ir.Node, one: ir.Value | None = None
@@ -42,7 +42,7 @@ def div_mul(
     return _quotient(op, b, a, inverse)
 
 
-@fusion(Stage.FOLD, Op("Mul", Op("Pow", "a", "exponent", name="inverse"), "b"))
+@fusion(Stage.FOLD, Op("Mul", Op("Pow", "a", "exponent", name="inverse"), "b"), avoids=Exposure.ANY)
 def divide(
     op: Builder, a: ir.Value, b: ir.Value, exponent: ir.Value, inverse: ir.Node
 ) -> Replacement:
@@ -53,6 +53,7 @@ def divide(
 
 def _quotient(op: Builder, b: ir.Value, a: ir.Value, inverse: ir.Node) -> ir.Value:
     require(a.dtype is not None and a.dtype.is_floating_point(), "an integer inverse truncates")
+    require(a.dtype not in NARROW_FLOATS, "the inverse may leave the range of a narrow float")
     require_private(inverse)
     require(b is not inverse.outputs[0], "the inverse is squared")
     if inverse.op_type != "Reciprocal" and not broadcasts_to(inverse.outputs[0], a):
@@ -108,73 +109,40 @@ def expand_elementwise(op: Builder) -> Replacement:
     Stage.FOLD,
     Op("Mul|Div", Op("Mul|Div", "x", "a", name="inner"), "b"),
     Op("Add|Sub", Op("Add|Sub", "x", "a", name="inner"), "b"),
-    Op("Mul|Div", Op("Add|Sub", Op("Mul|Div", "x", "a", name="inner"), "c", name="shift"), "b"),
+    avoids=Exposure.ANY,
 )
 def constant_chain(
-    op: Builder,
-    x: ir.Value,
-    a: ir.Value,
-    b: ir.Value,
-    inner: ir.Node,
-    c: ir.Value | None = None,
-    shift: ir.Node | None = None,
+    op: Builder, x: ir.Value, a: ir.Value, b: ir.Value, inner: ir.Node
 ) -> Replacement:
-    """A chain of products and sums with constants shrinks to one Mul and one Add."""
+    """Two constant factors that both enlarge or both shrink become one Mul. Two constant addends of
+    one sign become one Add, if their sum is exact."""
     require_wide_float(x)
-    require_private(inner, shift)
+    require_private(inner)
     first, last = _operand_of(inner, a), _operand_of(op.root, b)
+    size = math.prod(np.broadcast_shapes(first.shape, last.shape))
+    require(size <= max(first.size, last.size), "the constants broadcast to a larger one")
     if op.root.op_type in ("Add", "Sub"):
-        _require_compact(first, last)
-        # (x + 2²³) - 2²³ rounds x on purpose.
-        cancels = (abs(first) > 1024) & (np.sign(first) != np.sign(last))
-        require(not cancels.any(), "large constants cancel, which rounds x")
-        return op.Add(x, op.constant(first + last, x))
-    product = op.Mul(x, op.constant(_product(first, last), x))
-    if shift is None or c is None:
-        return product
-    return op.Add(product, op.constant(_product(_operand_of(shift, c), last), x))
+        # (x + 2²³) - 2²³ rounds x on purpose, and (x + 1) + 1e-8 is not 0 at -1.
+        require((np.sign(first) == np.sign(last)).all(), "the constants cancel, which rounds x")
+        total = first + last
+        is_exact = (total - first == last) & (total - last == first)
+        require(is_exact.all(), "their sum would swallow a part of one constant")
+        return op.Add(x, op.constant(total, x))
+    is_monotonic = (abs(first) - 1) * (abs(last) - 1) >= 0
+    require(is_monotonic.all(), "only the first product may overflow or underflow")
+    product = first * last
+    in_range = (first == 0) | (last == 0) | ((abs(product) > 1e-30) & (abs(product) < 1e30))
+    require(in_range.all(), "the constants' product leaves the range of float32")
+    return op.Mul(x, op.constant(product, x))
 
 
 def _operand_of(node: ir.Node, constant: ir.Value) -> Array:
-    """The constant as a factor or an addend."""
-    data = small_constant(constant).astype(np.float64)
+    """The constant as an addend of its own type, or as a factor in float64."""
+    data = small_constant(constant)
     require((abs(data) < 1e30).all(), "a constant is huge or not finite")
-    if node.op_type == "Div":
-        require((abs(data) > 1e-30).all(), "a divisor is tiny")
-        return 1 / data
-    return -data if node.op_type == "Sub" else data
-
-
-def _require_compact(a: Array, b: Array) -> None:
-    size = math.prod(np.broadcast_shapes(a.shape, b.shape))
-    require(size <= max(a.size, b.size), "the constants broadcast to a larger one")
-
-
-def _product(a: Array, b: Array) -> Array:
-    _require_compact(a, b)
-    product: Array = a * b
-    in_range = (product == 0) | ((abs(product) > 1e-30) & (abs(product) < 1e30))
-    require(in_range.all(), "the constants' product leaves the range of float32")
-    return product
-
-
-@fusion(Stage.FOLD, Op("Mul|Add", Op("RandomUniform|RandomUniformLike", name="random"), "constant"))
-def random_uniform(op: Builder, random: ir.Node, constant: ir.Value) -> Replacement:
-    """A positive scale or a shift moves into the bounds."""
-    number, low, high = (
-        scalar(constant),
-        attribute(random, "low", 0.0),
-        attribute(random, "high", 1.0),
-    )
-    if number is None:
-        raise Declined("the operand is not a constant scalar")
-    require_private(random)
-    require_float32(op.result)
-    require_same_shape(random.outputs[0], op.result)
-    if op.root.op_type == "Mul":
-        require(number > 0, "the scale is not positive")
-        low, high = low * number, high * number
-    else:
-        low, high = low + number, high + number
-    require(max(abs(low), abs(high)) < 1e30, "a bound leaves the range of float32")
-    return op.like(random, *random.inputs, low=low, high=high)
+    if node.op_type in ("Add", "Sub"):
+        return -data if node.op_type == "Sub" else data
+    if node.op_type == "Mul":
+        return data.astype(np.float64)
+    require((abs(data) > 1e-30).all(), "a divisor is tiny")
+    return 1 / data.astype(np.float64)

@@ -6,7 +6,16 @@ import numpy as np
 import onnx_ir as ir
 
 from kpad.fusions.builder import Builder
-from kpad.fusions.channels import as_setting, batch_norm_line, channel_factor, per_channel, scaled
+from kpad.fusions.channels import (
+    as_setting,
+    batch_norm_line,
+    channel_factor,
+    moderate,
+    per_channel,
+    require_inexact,
+    scaled,
+)
+from kpad.fusions.exposure import Exposure
 from kpad.fusions.guards import (
     attribute,
     dims,
@@ -24,27 +33,31 @@ from kpad.weights import Array
 _CONV = Op("Conv|ConvTranspose", name="conv")
 
 
-@fusion(Stage.FOLD, Op("Mul|Div", _CONV, "constant"))
+@fusion(Stage.FOLD, Op("Mul|Div", _CONV, "constant"), avoids=Exposure.NEAR)
 def conv_mul(op: Builder, conv: ir.Node, constant: ir.Value) -> Replacement:
     """Scales the weights and the bias by a constant per output channel."""
     factor = channel_factor(op.root, constant, conv.outputs[0])
     return _with_output_line(op, conv, factor, np.zeros_like(factor))
 
 
-@fusion(Stage.FOLD, Op("Add|Sub", _CONV, "constant"))
+@fusion(Stage.FOLD, Op("Add|Sub", _CONV, "constant"), avoids=Exposure.NEAR)
 def conv_add(op: Builder, conv: ir.Node, constant: ir.Value) -> Replacement:
     """Adds a constant per output channel to the bias."""
     offset = per_channel(constant, conv.outputs[0])
     return _with_output_line(op, conv, None, -offset if op.root.op_type == "Sub" else offset)
 
 
-@fusion(Stage.FOLD, Op("BatchNormalization", _CONV))
+@fusion(Stage.FOLD, Op("BatchNormalization", _CONV), avoids=Exposure.NEAR)
 def conv_bn(op: Builder, conv: ir.Node) -> Replacement:
     """Folds an inference batch norm into the weights and the bias."""
     return _with_output_line(op, conv, *batch_norm_line(op.root))
 
 
-@fusion(Stage.FOLD, Op("Conv|ConvTranspose", Op("Mul|Div", "x", "constant", name="scaling")))
+@fusion(
+    Stage.FOLD,
+    Op("Conv|ConvTranspose", Op("Mul|Div", "x", "constant", name="scaling")),
+    avoids=Exposure.NEAR,
+)
 def mul_conv(op: Builder, x: ir.Value, constant: ir.Value, scaling: ir.Node) -> Replacement:
     """Scales the weights by a constant per input channel."""
     require_private(scaling)
@@ -62,8 +75,9 @@ def _with_output_line(op: Builder, conv: ir.Node, factor: Array | None, offset: 
     if bias is not None:
         offset = offset + small_constant(bias) * (1 if factor is None else factor)
     if factor is not None:
+        require_inexact(weight, factor)
         weight = _scaled_weight(op, conv, factor, along_rows=conv.op_type == "Conv")
-    bias = op.constant(offset, conv.outputs[0]) if offset.any() else None
+    bias = op.constant(moderate(offset, 1e37), conv.outputs[0]) if offset.any() else None
     return op.like(conv, operand(conv, 0), weight, bias)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from kpad.frontend import is_constant
+from kpad.frontend.nodes import NARROW_FLOATS
 from kpad.fusions.builder import Builder, typed
 from kpad.fusions.guards import (
     attribute,
@@ -58,6 +59,8 @@ def _projection(node: ir.Node | None) -> _Projection:
     plain = attribute(node, "alpha", 1) == attribute(node, "beta", 1) == 1
     require(plain and not attribute(node, "transA"), "the Gemm scales or transposes")
     require(bias is None or _is_bias(bias, result), "the Gemm's bias is not a constant row")
+    is_rounded_once = bias is not None and result.dtype in NARROW_FLOATS
+    require(not is_rounded_once, "the product would be rounded to a narrow float before the bias")
     add = only_user(result)
     if bias is None and add and is_op(add, "Add") and _is_bias(other_operand(add, result), result):
         bias, result = other_operand(add, result), add.outputs[0]

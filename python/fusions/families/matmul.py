@@ -3,7 +3,15 @@
 import onnx_ir as ir
 
 from kpad.fusions.builder import Builder
-from kpad.fusions.channels import as_setting, batch_norm_line, per_channel, scaled
+from kpad.fusions.channels import (
+    as_setting,
+    batch_norm_line,
+    moderate,
+    per_channel,
+    require_inexact,
+    scaled,
+)
+from kpad.fusions.exposure import Exposure
 from kpad.fusions.guards import (
     attribute,
     dims,
@@ -64,6 +72,7 @@ _BIASED = Op("Add", _PRODUCT, "bias", name="add")
     Op("BatchNormalization", _BIASED),
     Op("BatchNormalization", Op("Transpose|Reshape", _PRODUCT, name="view")),
     Op("BatchNormalization", Op("Transpose|Reshape", _BIASED, name="view")),
+    avoids=Exposure.NEAR,
 )
 def matmul_bn(
     op: Builder,
@@ -84,10 +93,11 @@ def matmul_bn(
     for addend, times in ((bias, 1), (optional(product, 2), attribute(product, "beta", 1))):
         if addend is not None:
             offset = offset + per_channel(addend, result, -1) * times * factor
+    require_inexact(weight, factor)
     sizes = static(dims(weight))
     spread = (len(factor), 1) if attribute(product, "transB") else (1, len(factor))
     weight = op.weight(scaled, [weight], sizes, as_setting(factor), sizes, spread)
-    x, shift = operand(product, 0), op.constant(offset, result)
+    x, shift = operand(product, 0), op.constant(moderate(offset, 1e37), result)
     if product.op_type == "Gemm":
         folded = op.like(product, x, weight, shift, beta=None)
     else:

@@ -1,11 +1,10 @@
 """Layer norm, RMS norm and softmax: recognised from their formulas, and fused with a sum."""
 
-import contextlib
-
 import numpy as np
 import onnx_ir as ir
 
 from kpad.fusions.builder import Builder
+from kpad.fusions.exposure import Exposure
 from kpad.fusions.formula import Formula, expand, outcomes
 from kpad.fusions.guards import (
     attribute,
@@ -26,7 +25,7 @@ from kpad.fusions.guards import (
 from kpad.fusions.rule import Declined, Op, Replacement, Stage, fusion
 
 
-@fusion(Stage.RECOGNIZE, Op("Sqrt|Pow", "radicand"))
+@fusion(Stage.RECOGNIZE, Op("Sqrt|Pow", "radicand"), avoids=Exposure.STEP)
 def layer_norm(op: Builder, radicand: ir.Value) -> Replacement:
     """(x - mean) / √(variance + ε) [* scale] [+ shift] over the last axes, in any arrangement,
     becomes LayerNormalization."""
@@ -39,7 +38,7 @@ def layer_norm(op: Builder, radicand: ir.Value) -> Replacement:
     return {result: op.LayerNormalization(x, scale, shift, axis=axis, epsilon=epsilon)}
 
 
-@fusion(Stage.FUSE, Op("Sqrt|Pow", "radicand"))
+@fusion(Stage.FUSE, Op("Sqrt|Pow", "radicand"), avoids=Exposure.STEP)
 def rms_norm(op: Builder, radicand: ir.Value) -> Replacement:
     """x / √(mean(x²) + ε) [* scale] over the last axes, in any arrangement, becomes kpad.RMSNorm,
     or RMSNormalization from opset 23."""
@@ -133,18 +132,17 @@ def _is_row(value: ir.Value, row: tuple[int, ...]) -> bool:
     return value.shape is not None and dims(value) == (1,) * (rank(value) - len(row)) + row
 
 
-@fusion(Stage.RECOGNIZE, Op("ReduceSum", Op("Exp", "x", name="exp")))
+@fusion(Stage.RECOGNIZE, Op("ReduceSum", Op("Exp", "x", name="exp")), avoids=Exposure.STEP)
 def softmax(op: Builder, x: ir.Value, exp: ir.Node) -> Replacement:
-    """exp(x) / sum(exp(x)) along one axis, with or without the maximum subtracted, becomes
-    Softmax."""
+    """exp(x) / sum(exp(x)) along one axis, with the maximum subtracted, becomes Softmax."""
     powers, axes = row_reduction(op.result, "ReduceSum")
     require(len(axes) == 1, f"the sum is over {len(axes)} axes")
     private = len(powers.consumers()) == 2 and not powers.is_graph_output()
     require(private, "the result of Exp is also used elsewhere")
-    if shift := producer(x, "Sub"):
-        with contextlib.suppress(Declined):
-            if row_reduction(operand(shift, 1), "ReduceMax") == (operand(shift, 0), axes):
-                x = operand(shift, 0)
+    shift = producer(x, "Sub")
+    if shift is None or row_reduction(operand(shift, 1), "ReduceMax") != (operand(shift, 0), axes):
+        raise Declined("the row's maximum is not subtracted, so its sum may be 0 or infinite")
+    x = operand(shift, 0)
     quotient = Formula({frozenset({(powers, 1), (op.result, -1)}): 1.0})
     for value in outcomes(op.result):
         if expand(value, [powers, op.result]).equals(quotient) and dims(value) == dims(x):

@@ -49,6 +49,10 @@ def _quantized(op: Builder, node: ir.Node, channel_axis: int | None = None) -> _
     require(data.dtype in _BYTES, f"the type is {data.dtype}, not an 8-bit integer")
     require_float32(scale)
     require_float32(op.result)
+    if is_constant(scale):
+        sizes = abs(small_constant(scale))
+        is_moderate = (sizes == 0) | ((sizes > 1e-18) & (sizes < 1e14))
+        require(is_moderate.all(), "the product of two scales could leave the range of float32")
     if is_constant(zero) and zero is not None and not small_constant(zero).any():
         zero = None
     if _is_per_tensor(node):
@@ -74,8 +78,10 @@ def quantized_matmul(op: Builder, left: ir.Node, right: ir.Node) -> Replacement:
     require(plain and not attribute(root, "transA"), "the Gemm scales or transposes its input")
     columns = 1 - bool(is_flipped) if rank(operand(right, 0)) == 2 else None
     a, b = _quantized(op, left), _quantized(op, right, columns)
-    if isinstance(depth := dims(a.data)[-1], int):
-        _require_short(depth)
+    depths = dims(a.data)[-1], dims(b.data)[-1 if is_flipped else -min(rank(b.data), 2)]
+    known = [depth for depth in depths if isinstance(depth, int)]
+    require(known, "a sum of any number of products could overflow")
+    _require_short(known[0])
     weight = op.transpose(b.data, [1, 0]) if is_flipped else b.data
     total = op.MatMulInteger(a.data, weight, a.zero, b.zero)
     result, bias = _rescaled(op, total, op.Mul(a.scale, b.scale)), optional(root, 2)
@@ -118,6 +124,7 @@ def quantized_movement(op: Builder, left: ir.Node, move: ir.Node | None = None) 
     """A reorder or a max pool between equal quantizations works on the integers themselves."""
     data = operand(left, 0)
     is_same = _parameters(left) == _parameters(op.root) and data.dtype == op.result.dtype
+    require_float32(left.outputs[0])
     require(is_same and data.dtype in _BYTES, "the two quantizations differ")
     if move is None:
         return data

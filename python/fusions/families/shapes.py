@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from kpad.fusions.builder import Builder
+from kpad.fusions.exposure import Exposure
 from kpad.fusions.guards import (
     attribute,
     axis_of,
@@ -94,7 +95,7 @@ def concat_chain(op: Builder) -> Replacement:
     return op.like(op.root, *parts)
 
 
-@fusion(Stage.FOLD, Op("Resize", Op("Resize", "x", name="inner")))
+@fusion(Stage.FOLD, Op("Resize", Op("Resize", "x", name="inner")), avoids=Exposure.STEP)
 def resize_chain(op: Builder, x: ir.Value, inner: ir.Node) -> Replacement:
     """Two like Resizes of an image, one of its height and one of its width, become one."""
     require_private(inner)
@@ -109,7 +110,8 @@ def resize_chain(op: Builder, x: ir.Value, inner: ir.Node) -> Replacement:
         and attribute(inner, "axes") is None
     )
     require(is_plain and rank(x) == 4, "it is not a plain nearest or linear resize of an image")
-    require(x.dtype is not None and x.dtype.is_floating_point(), "integers are rounded twice")
+    is_wide = x.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+    require(is_wide, "integers and narrow floats are rounded twice")
     axes = sorted([_resized_axes(inner), _resized_axes(op.root)])
     require(axes == [[2], [3]], "they do not resize one spatial axis each")
     sizes = [optional(node, 3) for node in (inner, op.root)]

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from kpad.fusions.builder import Builder
+from kpad.fusions.exposure import Exposure
 from kpad.fusions.guards import (
     attribute,
     dims,
@@ -91,7 +92,11 @@ def _has_one_reader(x: ir.Value) -> bool:
     return len(readers) == 1 and readers[0].graph is x.graph and not x.is_graph_output()
 
 
-@fusion(Stage.NORMALIZE, Op("ReduceSum", Op("Mul", "dp", Op("Softmax", name="softmax"))))
+@fusion(
+    Stage.NORMALIZE,
+    Op("ReduceSum", Op("Mul", "dp", Op("Softmax", name="softmax"))),
+    avoids=Exposure.STEP,
+)
 def attention_gradient(op: Builder, dp: ir.Value, softmax: ir.Node) -> Replacement:
     """The row sums of (dY Vᵀ) * P are those of dY * Y, where Y = P V, also under masks and dropout.
     Softmax's gradient then is the epilogue of dY Vᵀ, which is never stored."""

@@ -20,6 +20,8 @@ CASES = [
         s = Div(x, 1.41) t = Erf(s) {GATED} }}""", "not x / √2"),
     Stays("gelu", "another x", f"""float[8] x, float[8] z => y {{
         {ERF} m = Mul(z, p) y = Mul(m, 0.5) }}""", "does not go on"),
+    Stays("gelu", "an epsilon", f"""{X} {{
+        {ERF} q = Add(p, 1e-7) m = Mul(x, q) y = Mul(m, 0.5) }}""", "does not go on"),
     Stays("gelu", "a constant raises the rank", f"""{X} {{
         {ERF} m = Mul(x, p) y = Mul(m, [[[0.5]]]) }}""", "broadcasting"),
     Fires("fast_gelu", "power", f"{X} {{ {CUBIC} t = Tanh(s) {GATED} }}", "Gelu"),
@@ -52,7 +54,9 @@ CASES = [
     Stays("quick_gelu", "gate returned", "float[8] x => y, g { g = Sigmoid(x) y = Mul(x, g) }",
           "also used"),
 
-    Fires("softplus", "plain", f"{X} {{ e = Exp(x) s = Add(1.0, e) y = Log(s) }}", "Softplus"),
+    Fires("softplus", "before a Tanh", f"""{X} {{
+        e = Exp(x) s = Add(1.0, e) l = Log(s) y = Tanh(l) }}""", "Softplus Tanh"),
+    Stays("softplus", "alone", f"{X} {{ e = Exp(x) s = Add(1.0, e) y = Log(s) }}", "overflows"),
     Stays("softplus", "two", f"{X} {{ e = Exp(x) s = Add(2.0, e) y = Log(s) }}", "constant 1"),
     Fires("mish", "decomposed", f"""{X} {{
         e = Exp(x) s = Add(e, 1.0) l = Log(s) t = Tanh(l) y = Mul(t, x) }}""", "Mish"),
@@ -80,6 +84,8 @@ CASES = [
         c = Greater(x, 0.0) m = Mul(A, x) y = Where(c, x, m) }""", "PRelu"),
     Fires("prelu", "two halves", """float[2,3,4] x, float[4] A => y {
         p = Relu(x) n = Min(x, 0.0) m = Mul(n, A) y = Add(m, p) }""", "PRelu"),
+    Stays("prelu", "an infinite slope", f"""{X} {{
+        p = Relu(x) n = Min(x, 0.0) m = Mul(n, inf) y = Add(m, p) }}""", "times 0"),
     Stays("prelu", "slope larger than x", """float[4] x, float[3,4] A => y {
         c = Greater(x, 0.0) m = Mul(A, x) y = Where(c, x, m) }""", "broadcasting"),
     Fires("clamp", "max first", f"{X} {{ m = Max(-1.0, x) y = Min(m, [2.0]) }}", "Clip"),

@@ -3,7 +3,6 @@ from fusions.fusion_cases import Fires, Stays
 AB = "float[N,4] a, float[N,4] b => y"
 X = "float[N,4] x, float[4] A, float[4] B => y"
 WHERE = "bool[N,4] c, float[N,4] a, float[4] b"
-RANDOM = "r = RandomUniformLike <seed = 1.0, low = -1.0, high = 2.0> (a)"
 
 # fmt: off
 CASES = [
@@ -21,6 +20,8 @@ CASES = [
     Stays("div_mul", "integers", "int64[9] a, int64[9] b => y { i = Div(1, a) y = Mul(i, b) }",
           "integer"),
     Stays("div_mul", "squared", f"{AB} {{ i = Div(1.0, a) y = Mul(i, i) }}", "squared"),
+    Stays("div_mul", "float16", """float16[4] a, float16[4] b => y {
+        i = Reciprocal(a) y = Mul(i, b) }""", "narrow"),
     Fires("divide", "plain", f"{AB} {{ i = Pow(a, -1.0) y = Mul(b, i) }}", "Div"),
     Stays("divide", "another power", f"{AB} {{ i = Pow(a, -2.0) y = Mul(b, i) }}", "exponent"),
 
@@ -28,6 +29,8 @@ CASES = [
     Fires("subtract", "times -1", f"{AB} {{ n = Mul(-1.0, b) y = Add(a, n) }}", "Sub"),
     Stays("subtract", "times -2", f"{AB} {{ n = Mul(-2.0, b) y = Add(a, n) }}", "factor"),
     Fires("binary_sum", "two", f"{AB} {{ y = Sum(a, b) }}", "Add"),
+    Stays("binary_sum", "float16", "float16[4] a, float16[4] b => y { y = Sum(a, b, a) }",
+          "narrow"),
     Stays("binary_sum", "four", f"{AB} {{ y = Sum(a, b, a, b) }}", "more than three"),
 
     Fires("not_where", "plain", f"{WHERE} => y {{ n = Not(c) y = Where(n, a, b) }}", "Where"),
@@ -44,11 +47,18 @@ CASES = [
     Stays("expand_elementwise", "needed", """float[4] a, float[4] b => y {
         e = Expand(b, [3, 4]) y = Add(a, e) }""", "needless"),
 
-    Fires("constant_chain", "products", f"{X} {{ m = Mul(A, x) n = Div(m, 3.0) y = Mul(n, B) }}",
-          "Mul"),
-    Fires("constant_chain", "sums", f"{X} {{ m = Sub(x, A) y = Add(B, m) }}", "Add"),
-    Fires("constant_chain", "alternating", f"""{X} {{
-        m = Mul(x, A) s = Sub(m, B) n = Mul(s, 3.0) t = Add(n, A) y = Div(t, B) }}""", "Mul Add"),
+    Fires("constant_chain", "products", f"""{X} {{
+        m = Mul([0.1, -0.7, 1.0, 0.0], x) n = Div(m, 3.0) y = Mul(n, 0.3) }}""", "Mul"),
+    Fires("constant_chain", "sums", f"""{X} {{
+        m = Sub(x, [-1.0, -2.5, -7.0, -0.25]) y = Add(3.0, m) }}""", "Add"),
+    Stays("constant_chain", "a shift between", f"""{X} {{
+        m = Mul(x, 3.0) s = Sub(m, 3e6) y = Mul(s, 1.1) }}"""),
+    Stays("constant_chain", "an epsilon", f"{X} {{ m = Add(x, 1.0) y = Add(m, 1e-8) }}", "swallow"),
+    Stays("constant_chain", "an epsilon in float64", """double[4] x => y {
+        one = Constant <value = double {1}> () tiny = Constant <value = double {1e-17}> ()
+        m = Add(x, one) y = Add(m, tiny) }""", "swallow"),
+    Stays("constant_chain", "up and down", f"{X} {{ m = Mul(x, 1e20) y = Div(m, 1e20) }}",
+          "only the first"),
     Stays("constant_chain", "rounding on purpose", f"""{X} {{
         m = Add(x, 12582912.0) y = Sub(m, 12582912.0) }}""", "cancel"),
     Stays("constant_chain", "overflow", """float[4] a => y {
@@ -57,8 +67,4 @@ CASES = [
         m = Mul(x, A) y = Mul(m, B) }""", "larger"),
     Stays("constant_chain", "integers", "int64[9] x => y { m = Div(x, 2) y = Mul(m, 2) }", "type"),
     Stays("constant_chain", "x as divisor", f"{X} {{ m = Div(A, x) y = Mul(m, B) }}", "constant"),
-
-    Fires("random_uniform", "scale and shift", f"""{AB} {{
-        {RANDOM} m = Mul(r, 3.0) y = Add(0.5, m) }}""", "RandomUniformLike"),
-    Stays("random_uniform", "negative scale", f"{AB} {{ {RANDOM} y = Mul(r, -3.0) }}", "positive"),
 ]

@@ -22,6 +22,9 @@ CASES = [
     Stays("conv_mul", "raises the rank", f"""{CONV}, float[1,1,6,1,1] K => y {{
         {C} y = Mul(c, K) }}""", "per channel"),
     Stays("conv_mul", "infinite", f"{CONV} => y {{ {C} y = Mul(c, inf) }}", "not finite"),
+    Stays("conv_mul", "tiny", f"{CONV} => y {{ {C} y = Mul(c, 1e-30) }}", "underflow"),
+    Stays("conv_mul", "a second difference", """float[1,1,7] x => y {
+        c = Conv(x, [[[1.0, -2.0, 1.0]]]) y = Div(c, 0.01) }""", "exact"),
     Stays("conv_mul", "conv as divisor", f"{CONV} => y {{ {C} y = Div(2.0, c) }}"),
 
     Fires("conv_add", "add", f"{CONV}, float[6,1,1] K => y {{ {C} y = Add(K, c) }}", "Conv"),

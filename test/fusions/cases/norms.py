@@ -5,6 +5,7 @@ CENTRE = "m = ReduceMean(x, [-1]) d = Sub(x, m)"
 ROOT = "q = Pow(d, 2.0) v = ReduceMean(q, [-1]) e = Add(v, 0.1) r = Sqrt(e)"
 AFFINE = "g = Mul(n, G) y = Add(g, B)"
 RMS = "q = Mul(x, x) v = ReduceMean(q, [2]) e = Add(0.1, v) r = Sqrt(e)"
+SHIFTED = "m = ReduceMax(x, [-1]) d = Sub(x, m) e = Exp(d)"
 SKIP = "float[N,3,8] x, float[N,3,8] skip, float[8] G, float[8] B, float[8] C"
 
 # fmt: off
@@ -53,13 +54,17 @@ CASES = [
         m = ReduceMax(x, [1]) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, [-2]) y = Div(e, s) }}""",
           "Softmax"),
     Fires("softmax", "reciprocal", f"""{X} {{
-        e = Exp(x) s = ReduceSum(e, [2]) i = Reciprocal(s) y = Mul(i, e) }}""", "Softmax"),
-    Fires("softmax", "expanded sum", """float[2,8] x => y { e = Exp(x)
+        {SHIFTED} s = ReduceSum(e, [2]) i = Reciprocal(s) y = Mul(i, e) }}""", "Softmax"),
+    Fires("softmax", "expanded sum", f"""float[2,8] x => y {{ {SHIFTED}
         s = ReduceSum <keepdims = 0> (e, [1]) u = Unsqueeze(s, [1]) w = Expand(u, [2, 8])
-        y = Div(e, w) }""", "Softmax"),
-    Fires("softmax", "maximum of another axis", f"""{X} {{
+        y = Div(e, w) }}""", "Softmax"),
+    Stays("softmax", "maximum of another axis", f"""{X} {{
         m = ReduceMax(x, [1]) d = Sub(x, m) e = Exp(d) s = ReduceSum(e, [2]) y = Div(e, s) }}""",
-          "ReduceMax Sub Softmax"),
+          "maximum is not subtracted"),
+    Stays("softmax", "no maximum", f"{X} {{ e = Exp(x) s = ReduceSum(e, [2]) y = Div(e, s) }}",
+          "maximum is not subtracted"),
+    Fires("softmax", "a factor of nearly 1 stays", f"""{X} {{
+        {SHIFTED} s = ReduceSum(e, [2]) p = Div(e, s) y = Mul(p, 0.9999998) }}""", "Softmax Mul"),
     Stays("softmax", "sum broadcast across rows", """float[4,4] x => y {
         e = Exp(x) s = ReduceSum <keepdims = 0> (e, [1]) y = Div(e, s) }""", "keeps its dims"),
     Stays("softmax", "two axes", f"{X} {{ e = Exp(x) s = ReduceSum(e, [1, 2]) y = Div(e, s) }}",

@@ -29,6 +29,10 @@ CASES = [
           "MatMulInteger Cast Mul Add"),
     Fires("quantized_matmul", "two activations", f"""{ROWS}, uint8[2,5,3] b, float s => y {{
         {X} w = DequantizeLinear(b, s, P) y = MatMul(x, w) }}""", f"MatMulInteger {SCALED}"),
+    Stays("quantized_matmul", "a sum of any length", f"""uint8[2,N] a, uint8[N,3] b, uint8 P => y {{
+        {X} w = DequantizeLinear(b, 0.5, P) y = MatMul(x, w) }}""", "overflow"),
+    Stays("quantized_matmul", "a tiny scale", f"""{ROWS}, uint8[5,3] b => y {{
+        {X} w = DequantizeLinear(b, 1e-30, P) y = MatMul(x, w) }}""", "range"),
     Stays("quantized_matmul", "per row", matmul("5,5", 0, "MatMul(x, w)"), "varies along"),
     Stays("quantized_matmul", "scaled", matmul("5,5", 1, "Gemm <alpha = 2.0> (x, w)"), "scales"),
 
