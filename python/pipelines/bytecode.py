@@ -3,8 +3,7 @@
 from iree.compiler import ir
 
 from kpad.ir.ops import body_of, find_ops, ops_of
-from kpad.ir.tools import bytecode_of as bytecode_of
-from kpad.ir.tools import run_iree_compile
+from kpad.ir.tools import bytecode_of, run_iree_compile
 from kpad.pipelines.branches import has_branches, with_plain_branches
 from kpad.pipelines.stream_phase import AFFINITY_ROUNDS, run_stream_phase
 from kpad.targets import Target

@@ -1,0 +1,1 @@
+"""Seeded ONNX graphs with control flow and dynamic dims, checked against ONNX Runtime."""

@@ -1,0 +1,104 @@
+"""Compares seeded graphs with ONNX Runtime, at one and two threads.
+
+Usage: python tools/check_random_graphs.py 0 2000
+
+Each graph has 5 to 25 ops, and is run at seven sets of sizes. Floats must be within 2e-5, and equal
+where no op has rounded them. A run that ONNX Runtime refuses is counted apart.
+"""
+
+import argparse
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
+
+from graph_generator.comparison import Verdict, compare, reference_results
+from graph_generator.graphs import generate
+
+import kpad.pipelines.compiler  # noqa: F401  (loaded once, before the forks)
+
+MOST_SECONDS = 300
+SHOWN_COLUMNS = 300
+
+
+def in_child(function, *arguments):
+    """Its result, or else the text of how it ended."""
+
+    def work():
+        os.setpgid(0, 0)
+        try:
+            sender.send(function(*arguments))
+        except Exception:
+            sender.send(f"it raised {traceback.format_exc().splitlines()[-1]}")
+
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    sender.close()
+    try:
+        if receiver.poll(MOST_SECONDS):
+            return receiver.recv()
+        os.killpg(child.pid, signal.SIGKILL)
+        return f"it did not end in {MOST_SECONDS} s"
+    except EOFError:
+        child.join()
+        return f"it crashed with status {child.exitcode}"
+    finally:
+        child.join()
+
+
+def check(case):
+    references = in_child(reference_results, case)
+    if isinstance(references, str):  # a crash, which need not cost the other runs
+        alone = [in_child(reference_results, replace(case, runs=[run])) for run in case.runs]
+        references = [result if isinstance(result, str) else result[0] for result in alone]
+    with tempfile.TemporaryDirectory() as os.environ["KPAD_CACHE_DIR"]:
+        verdict = in_child(compare, case, references)
+    return Verdict(failures=[verdict]) if isinstance(verdict, str) else verdict
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("end", type=int, nargs="?", help="the seed after the last")
+    parser.add_argument("--save", type=Path, help="a folder for the graphs that fail, as text")
+    options = parser.parse_args()
+    seeds = range(options.first, options.first + 1 if options.end is None else options.end)
+    counts, failed = Counter(), []
+    for seed in seeds:
+        verdict = check(case := generate(seed))
+        for label, lines in (
+            ("FAILS", verdict.failures),
+            ("ONNX Runtime refuses", verdict.refusals),
+        ):
+            if lines:
+                print(f"seed {seed}: {label}: {' '.join(lines[0].split())[:SHOWN_COLUMNS]}")
+        sys.stdout.flush()
+        counts.update(matched_runs=verdict.matched, refused_runs=len(verdict.refusals))
+        if verdict.failures:
+            failed.append(seed)
+            if options.save:
+                options.save.mkdir(parents=True, exist_ok=True)
+                (options.save / f"{seed}.onnxtxt").write_text(onnx.printer.to_text(case.model))
+        else:
+            counts["whole" if not verdict.refusals else "part" if verdict.matched else "none"] += 1
+    print(
+        f"{len(seeds)} graphs: {counts['whole']} match in every run, {counts['part']} in each "
+        f"run that ONNX Runtime takes, {counts['none']} are refused by it, {len(failed)} fail.\n"
+        f"{counts['matched_runs']} runs match, and ONNX Runtime refuses {counts['refused_runs']}."
+    )
+    if failed:
+        sys.exit(f"failing seeds: {' '.join(map(str, failed))}")
+
+
+if __name__ == "__main__":
+    main()
