@@ -5,6 +5,7 @@ from iree.compiler import ir
 from kpad.ir.ops import body_of, find_ops, ops_of
 from kpad.ir.tools import bytecode_of, run_iree_compile
 from kpad.pipelines.branches import has_branches, with_plain_branches
+from kpad.pipelines.pauses import add_pauses
 from kpad.pipelines.stream_phase import AFFINITY_ROUNDS, run_stream_phase
 from kpad.targets import Target
 
@@ -34,21 +35,27 @@ def _compile(source: bytes, target: Target, *flags: str) -> bytes:
     return run_iree_compile(source, [*target.flags, *_FLAGS, *flags])
 
 
-def compile_to_bytecode(module: ir.Operation, target: Target, *last_flags: str) -> bytes:
+def compile_to_bytecode(
+    module: ir.Operation, target: Target, *last_flags: str, pauses: bool = False
+) -> bytes:
     """IREE's bytecode, unless `last_flags` ask for another end. `module` loses its kernels' bodies.
 
     IREE's hundreds of host passes would each walk those bodies, which takes most of their time.
     So the bodies are left out until only code generation remains.
+
+    With `pauses`, the runtime can interrupt its loops.
     """
-    held = _take_bodies(module)
-    if not held:
+    held, branches = _take_bodies(module), has_branches(module)
+    if not held and not branches:
         return compile_with_iree(module, target, *last_flags)
-    if has_branches(module):  # its stream phase ends a process anyway
+    if branches:  # its stream phase ends a process anyway
         phase, bytecode = "stream", compile_to_stream(module, target)
     else:
         phase = "executable-configurations"
         bytecode = compile_with_iree(module, target, f"--compile-to={phase}", _AS_MLIR)
     planned = ir.Module.parse(bytecode)
+    if pauses and branches:
+        add_pauses(planned.operation)
     for inner in find_ops(planned.operation, "builtin.module")[1:]:
         stand_ins = [op for op in ops_of(body_of(inner)) if _OWNER in op.attributes]
         for function in (

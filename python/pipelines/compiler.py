@@ -22,7 +22,6 @@ from kpad.passes.notes import record_fusions
 from kpad.passes.stored_tables import table_keys
 from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.named import encoding_passes, generation_passes
-from kpad.pipelines.pauses import add_pauses
 from kpad.program import Precision, Program, Signature
 from kpad.targets import Target, find_target
 from kpad.tuning.selection import UNTUNED, Tuning
@@ -131,7 +130,6 @@ def generate_program(
     progress("generating kernels")
     generate(module, compilation)
     used += [*weights_used(module), *(spec.default for spec in signature.inputs if spec.default)]
-    add_pauses(module)
     progress("compiling with IREE")
     return Program(
         signature,
@@ -139,7 +137,7 @@ def generate_program(
         target.driver,
         target.architecture,
         target.cpu_features,
-        compile_to_bytecode(module, target),
+        compile_to_bytecode(module, target, pauses=True),
         resolved_ir,
         compilation.weights.only([key for key in used if key in compilation.weights]),
         tuple(compilation.dispatches),

@@ -87,6 +87,7 @@ class Session:
         # them also stops a worker from dropping the last reference and waiting for the GIL.
         self._arguments: Any = None
         self._places: list[tuple[int, tuple[int, ...]]] | None = None
+        self._abandoned: Sequence[Array] = ()  # of a failed call, which workers may still read
         try:
             compiled = rt.VmModule.copy_buffer(INSTANCE, module)
             join = compiled.lookup_function(JOIN) if device.threads > 1 else None
@@ -139,6 +140,7 @@ class Session:
                     return results
                 return [np.asarray(result) for result in self._call_gpu(arrays)]
             except _FAILURES as failure:
+                self._abandoned = arrays if self._device.threads > 1 else ()
                 raise Error(explain(failure)) from None
 
     def call_on_gpu(self, arrays: Sequence[Array | DeviceArray]) -> list[DeviceArray]:

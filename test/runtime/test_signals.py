@@ -94,6 +94,19 @@ def test_ctrl_c_ends_the_call_and_leaves_the_model_usable(soon, kind, threads):
         assert_usable(model)
 
 
+def test_iree_s_own_threads_have_no_work_left_after_ctrl_c(soon):
+    """They run a model that has a product of doubles, from a queue."""
+    text = f"{HEADER} {{ {LOOPS['counted']} }}".replace("float[8,8]", "double[128,128]")
+    model, h = kpad.compile(onnx.parser.parse_model(text), threads=2), np.eye(128)
+    soon(ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        model.run(None, {"n": ENDLESS, "h": h})
+    before = time.process_time()
+    time.sleep(0.5)
+    assert time.process_time() - before < 0.05
+    assert_allclose(model.run(None, {"n": 20, "h": 0 * h})[0], 0)
+
+
 def test_a_handler_may_return_or_raise_what_it_likes(soon):
     model, turns = looping("counted"), []
 
