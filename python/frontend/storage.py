@@ -9,6 +9,7 @@ import onnx_ir
 
 from kpad.errors import Error
 from kpad.frontend.constants import SMALL, lazy_tensor
+from kpad.frontend.data_folders import may_read
 from kpad.frontend.graphs import first_line, node_error
 from kpad.weights import Array
 
@@ -83,13 +84,12 @@ class Storage:
                 f"its data is in the external file '{location}'; "
                 "pass the model's path, or load the data into the ModelProto"
             )
-        path = Path(os.path.realpath(self._model_path.parent / location))
-        # Download caches link both the model and its data into one other folder.
-        folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
-        if not any(path.is_relative_to(folder) for folder in folders):
+        path = self._model_path.parent / location
+        if not may_read(self._model_path, path):
             raise Error(f"external data file '{location}' is outside the model's folder")
         if not os.path.isfile(path):
-            raise Error(f"external data file '{location}' is missing from {folders[0]}")
+            folder = self._model_path.parent.resolve()
+            raise Error(f"external data file '{location}' is missing from {folder}")
         try:
             if path.stat().st_size == 0:
                 return np.empty(0, np.uint8)
