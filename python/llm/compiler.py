@@ -4,6 +4,7 @@ from iree.compiler import ir
 from onnx_ir import DataType
 
 from kpad.api import Progress, silent
+from kpad.frontend.ties import trust_shapes
 from kpad.fusions import optimize
 from kpad.ir.context import new_context
 from kpad.ir.ops import find_ops
@@ -28,6 +29,7 @@ def lower_checkpoint(
 ) -> Lowered:
     progress("building the graph")
     model = build_graph(config, tensors, DataType.FLOAT if precision == "f32" else DataType.FLOAT16)
+    trust_shapes(model)  # every cache has the same capacity
     optimize(model)
     progress("lowering to MLIR")
     lowered = lower(model, new_context())
