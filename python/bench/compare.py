@@ -18,6 +18,7 @@ from kpad.bench.engines import ALL_PEERS, ENGINES, LIBRARY_PEERS, Feeds, is_inst
 from kpad.bench.tables import markdown_table, milliseconds
 from kpad.bench.worker import Worker
 from kpad.errors import Error
+from kpad.program import SEED
 from kpad.runtime.artifact import Artifact
 from kpad.runtime.feeds import shape_text
 from kpad.weights import Array
@@ -31,7 +32,8 @@ TURN_SECONDS = 0.15
 _TOLERANCE = 1e-3
 _NARROW_FLOAT_TOLERANCE = 3e-2
 _QUANTIZED_TOLERANCE = 0.1  # a last bit can move a value to the next code
-_LOSSY_TOLERANCE = 1.0
+_LOSSY_TOLERANCE = 1.0  # the error of an output that is all zeros
+_DRAWS = 20  # enough calls to see a single coin change
 
 
 @dataclass
@@ -62,6 +64,7 @@ class Comparison:
     reference: str | None = None  # what the outputs were checked against
     precision: str = "f32"
     gpu: str | None = None
+    random_outputs: list[str] = field(default_factory=list)  # no peer draws the same numbers
 
     @property
     def kpad(self) -> Result:
@@ -74,6 +77,12 @@ class Comparison:
         if all(peer.failure for peer in peers):
             raise Error("; ".join(["no peer ran", *(f"{p.engine}: {p.failure}" for p in peers)]))
         return min(peer.seconds for peer in peers if not peer.failure) / self.kpad.seconds
+
+    def require(self, peers: Sequence[str]) -> None:
+        """Raises if any of `peers` failed."""
+        failed = [result for result in map(self.results.__getitem__, peers) if result.failure]
+        if failed:
+            raise Error("; ".join(f"{peer.engine} failed: {peer.failure}" for peer in failed))
 
     def time_cells(self) -> list[str]:
         """Each engine's median in ms, with its spread."""
@@ -96,6 +105,7 @@ class Comparison:
             "precision": self.precision,
             "shapes": self.shapes,
             "reference": self.reference,
+            "random_outputs": self.random_outputs,
             "engines": [{**vars(result), **timing(result)} for result in self.results.values()],
         }
 
@@ -124,14 +134,21 @@ class Comparison:
                 "",
                 markdown_table(header, rows),
                 "",
-                f"Errors are against {self.reference}, relative to its largest output."
-                if self.reference
-                else "The outputs were not checked: no peer ran.",
+                *self._what_was_checked(),
                 *[f"kpad ran at {self.precision}. Peers ran at f32, but OpenVINO follows 16 bits."]
                 * (self.precision != "f32"),
                 *(f"{r.engine} failed: {r.failure}" for r in self.results.values() if r.failure),
             ]
         )
+
+    def _what_was_checked(self) -> Iterator[str]:
+        if self.reference is None:
+            yield "The outputs were not checked: no peer ran."
+        elif self.kpad.error is not None:
+            yield f"Errors are against {self.reference}, relative to its largest output."
+        if self.random_outputs:
+            names = ", ".join(map(repr, self.random_outputs))
+            yield f"These outputs were not checked, because they are random: {names}."
 
 
 def compare(
@@ -147,6 +164,7 @@ def compare(
     memory: bool = False,
     precision: str = "f32",
     rounds: int = ROUNDS,
+    seed: int | None = None,
     progress: Progress = silent,
 ) -> Comparison:
     """Times `artifact` beside `peers`, which read `source`, and beside other builds of kpad's.
@@ -177,10 +195,14 @@ def compare(
                     engine, path = name, _peer_file(name, artifact, source, feeds, scratch)
                 engine = f"{engine} {precision}" if f"{engine} {precision}" in ENGINES else engine
                 worker = workers[name] = stack.enter_context(contextlib.closing(Worker()))
-                result.load_seconds = worker.load(engine, path, feeds, threads)
+                options = {"seed": seed} if name in artifacts else {}
+                result.load_seconds = worker.load(engine, path, feeds, threads, **options)
                 result.peak_bytes = worker.peak_memory() if memory else None
                 outputs[name] = worker.outputs()
-        _check(comparison, outputs, expected, _tolerance(artifact, outputs["kpad"], precision))
+        random = _random_outputs(artifact, workers["kpad"], outputs["kpad"])
+        comparison.random_outputs = [artifact.signature.outputs[n].name for n in sorted(random)]
+        tolerance = _tolerance(artifact, outputs["kpad"], precision)
+        _check(comparison, outputs, expected, tolerance, random)
 
         progress(f"timing {rounds} rounds")
         names = list(outputs)
@@ -235,22 +257,38 @@ def _tolerance(artifact: Artifact, outputs: Sequence[Array], precision: str) -> 
     return _NARROW_FLOAT_TOLERANCE if narrow else _TOLERANCE
 
 
+def _random_outputs(artifact: Artifact, worker: Worker, first: Sequence[Array]) -> set[int]:
+    """The positions of the outputs that change from call to call, in a model with random ops."""
+    changing: set[int] = set()
+    for _ in range(_DRAWS if SEED in artifact.program().resolved_ir else 0):
+        if len(changing) < len(first):
+            pairs = enumerate(zip(worker.outputs(), first, strict=True))
+            changing |= {n for n, (new, old) in pairs if relative_error([new], [old])}
+    return changing
+
+
 def _check(
     comparison: Comparison,
     outputs: dict[str, list[Array]],
     expected: tuple[str, list[Array]] | None,
     tolerance: float,
+    random: set[int],
 ) -> None:
+    def steady(arrays: list[Array]) -> list[Array]:
+        return [array for position, array in enumerate(arrays) if position not in random]
+
     expected = expected or next(
         ((name, outputs[name]) for name in ALL_PEERS if name in outputs), None
     )
     if expected is None:
         return
     comparison.reference, arrays = expected
-    for name in outputs.keys() - {comparison.reference}:
-        error = relative_error(outputs[name], arrays)
+    if not steady(outputs["kpad"]):
+        return
+    for name in (name for name in outputs if name != comparison.reference):
         with _failure_noted(comparison.results[name]):
-            if error > tolerance:
+            error = relative_error(steady(outputs[name]), steady(arrays))
+            if error >= tolerance:
                 raise Error(
                     f"{name}'s outputs differ from those of {comparison.reference} "
                     f"by {error:.1e} of the largest value"
@@ -299,6 +337,19 @@ def _peer_file(
 def _as_binary(source: Path, path: Path) -> Path:
     import onnx
 
-    if not path.exists():
-        onnx.save(onnx.load(source), path)
+    from kpad.converters.tensorflow import convert_tensorflow, is_tensorflow
+
+    if path.exists():
+        return path
+    form = onnx.serialization.registry.get_format_from_file_extension(source.suffix.lower())
+    if is_tensorflow(source):
+        model = convert_tensorflow(source)
+    elif form in (None, "protobuf"):
+        return source
+    elif form == "onnxtxt":
+        model = onnx.parser.parse_model(source.read_text("utf-8-sig"))
+    else:
+        model = onnx.load_model_from_string(source.read_text("utf-8-sig").encode(), form)
+    onnx.load_external_data_for_model(model, str(source.parent))
+    onnx.save(model, path)
     return path

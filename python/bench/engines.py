@@ -22,8 +22,8 @@ Call: TypeAlias = Callable[[], list[Array]]
 _CUDA = "CUDAExecutionProvider"
 
 
-def _kpad(path: Path, feeds: Feeds, threads: int) -> Call:
-    model = load(path, threads)
+def _kpad(path: Path, feeds: Feeds, threads: int, seed: int | None = None) -> Call:
+    model = load(path, threads, seed=seed)
     return lambda: model.run(None, feeds)
 
 
@@ -44,16 +44,18 @@ def _onnxruntime(
     options.inter_op_num_threads = 1
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(path, options, providers)
-    sizes = {
-        dim: size
-        for spec in session.get_inputs()
-        for dim, size in zip(spec.shape, feeds[spec.name].shape, strict=False)
-        if isinstance(dim, str)
-    }
+    sizes: dict[str, set[int]] = {}
+    for spec in session.get_inputs():
+        for dim, size in zip(spec.shape, feeds[spec.name].shape, strict=False):
+            if isinstance(dim, str):
+                sizes.setdefault(dim, set()).add(size)
     if sizes:  # with the sizes known it folds the shape arithmetic
         del session
-        for dim, size in sizes.items():
-            options.add_free_dimension_override_by_name(dim, size)
+        for dim, (size, *others) in sizes.items():
+            if others:  # a name such as "?", which it would take to mean that two buffers fit
+                options.enable_mem_reuse = False
+            else:
+                options.add_free_dimension_override_by_name(dim, size)
         session = onnxruntime.InferenceSession(path, options, providers)
     if cuda and _CUDA not in session.get_providers():
         raise Error("it could not start CUDA")
@@ -95,7 +97,7 @@ def _stock_iree(path: Path, feeds: Feeds, threads: int) -> Call:
     return lambda: session(arguments)
 
 
-ENGINES: dict[str, Callable[[Path, Feeds, int], Call]] = {
+ENGINES: dict[str, Callable[..., Call]] = {
     "kpad": _kpad,
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,

@@ -29,10 +29,10 @@ class Worker:
             1, multiprocessing.get_context("spawn"), _end_quietly_on_interrupt
         )
 
-    def load(self, engine: str, path: Path, feeds: Feeds, threads: int) -> float:
+    def load(self, engine: str, path: Path, feeds: Feeds, threads: int, **options: Any) -> float:
         """Returns the seconds that loading took, the engine's own import included."""
         raw = {name: (a.dtype.name, a.shape, bytes_of(a)) for name, a in feeds.items()}
-        return self._ask(_load, engine, path, raw, threads)
+        return self._ask(_load, engine, path, raw, threads, options)
 
     def peak_memory(self) -> int | None:
         """The most resident bytes during three calls, where the system can tell."""
@@ -69,7 +69,11 @@ def _guarded(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _load(
-    engine: str, path: Path, raw: dict[str, tuple[str, tuple[int, ...], Array]], threads: int
+    engine: str,
+    path: Path,
+    raw: dict[str, tuple[str, tuple[int, ...], Array]],
+    threads: int,
+    options: dict[str, Any],
 ) -> float:
     global _call
     feeds: Feeds = {}
@@ -78,7 +82,7 @@ def _load(
         storage[:] = data
         feeds[name] = np.ndarray(shape, dtype_named(dtype), storage.data)
     start = time.perf_counter()
-    _call = ENGINES[engine](path, feeds, threads)
+    _call = ENGINES[engine](path, feeds, threads, **options)
     return time.perf_counter() - start
 
 

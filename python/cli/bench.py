@@ -1,6 +1,7 @@
 """`kpad bench`."""
 
 import json
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
@@ -19,17 +20,18 @@ def main(arguments: Namespace) -> None:
     check_output(arguments.json, arguments.model)
     threads = thread_count(arguments.threads)
     source = None if is_artifact(arguments.model) else arguments.model
-    peers = choose_peers(arguments.peers, [])
+    peers = named = choose_peers(arguments.peers, [])
+    wants_peers = source is not None and not arguments.profile and arguments.peers != "none"
 
     with progress_on_stderr() as progress:
         artifact = open_model(arguments, progress)
         feeds = seeded_inputs(artifact, by_name("--shape", arguments.shape))
         # A fault shows here under the model's own name, and before any peer is prepared.
-        start_model(artifact, threads, str(arguments.model)).run(None, feeds)
+        start_model(artifact, threads, str(arguments.model), arguments.seed).run(None, feeds)
         on_cpu, variants = artifact.driver == "local", {}
         if arguments.profile and not on_cpu:
             raise Error(f"--profile is for CPUs, and the target is {artifact.target}")
-        if source is not None and not arguments.profile:
+        if wants_peers:
             peers = choose_peers(arguments.peers, _usual_peers(arguments, artifact.driver))
         if source is not None and not on_cpu and arguments.padding != "never":
             unpadded = Namespace(**{**vars(arguments), "padding": "never"})
@@ -45,6 +47,7 @@ def main(arguments: Namespace) -> None:
             memory=arguments.memory,
             precision=arguments.precision,
             rounds=arguments.rounds,
+            seed=arguments.seed,
             progress=progress,
         )
         text, data = comparison.to_text(), {"model": str(arguments.model), **comparison.to_json()}
@@ -59,6 +62,18 @@ def main(arguments: Namespace) -> None:
     if arguments.json:
         with atomic_write(arguments.json) as file:
             file.write(json.dumps(data, indent=2).encode() + b"\n")
+    # The times are worth having even so, which is why these come last.
+    comparison.require(named)
+    if wants_peers and comparison.reference is None:
+        cause = "every peer failed" if peers else "no peer is installed"
+        advice = "" if peers else "`pip install 'kpad[bench]'` adds some, and "
+        raise Error(
+            f"{arguments.model}: its outputs were not checked, because {cause}; "
+            f"{advice}--peers none times kpad alone"
+        )
+    for peer in peers:
+        if comparison.results[peer].failure:
+            print(f"kpad: warning: {peer} failed, so it is not in the table", file=sys.stderr)
 
 
 def _usual_peers(arguments: Namespace, driver: str) -> list[str]:

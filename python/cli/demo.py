@@ -61,6 +61,7 @@ def main(arguments: Namespace) -> None:
     )
     if not peers and arguments.peers is None:
         print("`pip install onnxruntime openvino` adds them to this table.")
+    comparison.require(peers)
 
 
 def _padding_table(artifact: Artifact) -> str:

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from runtime.programs import lookup_feeds, lookup_result, program
 
@@ -61,6 +62,48 @@ def test_a_failing_peer_is_reported_and_a_wrong_answer_is_fatal(tmp_path):
     assert "onnxruntime failed: " in comparison.to_text()
     with pytest.raises(kpad.Error, match="kpad's outputs differ from those of NumPy"):
         against(lookup_result(feeds) * 1.01)
+
+
+def write_model(text, name="model.onnx"):
+    header = '<ir_version: 10, opset_import: ["" : 20]>'
+    onnx.save(onnx.parser.parse_model(f"{header} main {text}"), name)
+    return name
+
+
+def bench(kpad_command, model, *options, status=0):
+    options = ["--threads", "1", "--rounds", "1", "--json", "out.json", *options]
+    printed = kpad_command("bench", model, *options, status=status)
+    return printed, json.loads(Path("out.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["?", "length"])
+def test_dims_of_one_name_and_two_sizes_keep_their_peer(kpad_command, name):
+    model = write_model(f"""(float["{name}"] a, float["{name}"] b) => (float[?] y) {{
+        c = Abs(a) d = Exp(c) e = ReduceMax(d) f = Abs(b) g = Exp(f) y = Add(g, e) }}""")
+    _, data = bench(kpad_command, model, "--shape", "a=3", "b=5", "--peers", "onnxruntime")
+    assert data["reference"] == "onnxruntime" and data["engines"][0]["error"] < 1e-6
+
+
+def test_a_check_that_did_not_happen_fails_the_command(kpad_command, monkeypatch):
+    # ONNX Runtime has no kernel for this op at this type.
+    model = write_model("(bfloat16[3] x) => (bfloat16[3] y) { y = Tanh(x) }")
+    printed, data = bench(kpad_command, model, "--peers", "onnxruntime", status=1)
+    assert "error: onnxruntime failed: " in printed and data["reference"] is None
+
+    monkeypatch.setattr("kpad.cli.bench.is_installed", lambda peer: peer == "onnxruntime")
+    assert "not checked, because every peer failed" in bench(kpad_command, model, status=1)[0]
+    monkeypatch.setattr("kpad.cli.bench.is_installed", lambda peer: False)
+    assert "because no peer is installed" in bench(kpad_command, model, status=1)[0]
+    assert "were not checked" in bench(kpad_command, model, "--peers", "none")[0]
+
+
+def test_only_random_outputs_go_unchecked(kpad_command):
+    text = "(float[4] x) => (float[4] noise, float[4] y) { noise = RandomNormalLike(x) y = Exp(x) }"
+    model = Path(write_model(text, "model.onnxtxt"))
+    model.write_text(model.read_text(), "utf-8-sig")
+    printed, data = bench(kpad_command, model, "--peers", "onnxruntime", "--seed", "1")
+    assert "not checked, because they are random: 'noise'" in printed
+    assert data["random_outputs"] == ["noise"] and data["engines"][0]["error"] < 1e-6
 
 
 def test_an_unknown_peer(kpad_command, mlp):
