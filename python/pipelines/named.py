@@ -16,6 +16,7 @@ from kpad.passes.round_products import RoundProducts
 from kpad.passes.select_kernels import SelectKernels
 from kpad.passes.set_encodings import SetEncodings
 from kpad.passes.settle_encodings import SettleEncodings
+from kpad.passes.share_kernels import ShareKernels
 from kpad.passes.spread_procedures import SpreadProcedures
 from kpad.passes.use_attention_op import UseAttentionOp
 from kpad.passes.winograd import Winograd
@@ -50,4 +51,4 @@ def encoding_passes(
 
 
 def generation_passes() -> list[Pass]:
-    return [GenerateKernels(), RoundProducts(), MaterializeEncodings()]
+    return [ShareKernels(), GenerateKernels(), RoundProducts(), MaterializeEncodings()]
