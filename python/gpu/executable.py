@@ -40,8 +40,8 @@ def create_gpu_executable(
     """Its workload is the interface's sizes. `aligned` is for each tensor, and then the result."""
     executable = stream.ExecutableOp(name, sym_visibility="private")
     sizes = [ir.IndexType.get()] * len(interface.symbols)
-    types = [*sizes, *(value.type for value in interface.scalars)]
-    types += [ir.Type.parse("!stream.binding")] * len(aligned)
+    types = [*sizes[: len(interface.passed)], *(value.type for value in interface.scalars)]
+    types += [ir.Type.parse("!stream.binding")] * (bool(interface.listed) + len(aligned))
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         export = stream.ExecutableExportOp(name, name)
         with ir.InsertionPoint(builtin.ModuleOp().body):
@@ -72,9 +72,13 @@ def _open(
     shapes: Shapes,
 ) -> GpuEvaluator:
     b, arguments = Builder(block), iter(block.arguments)
-    for name in interface.symbols:
+    for name in interface.passed:
         b.define(name, next(arguments))
     scalars = {value: next(arguments) for value in interface.scalars}
+    if interface.listed:
+        listed = DeviceBuffer(b, _pointer(b, next(arguments)), b.i64, False)
+        for number, name in enumerate(interface.listed):
+            b.define(name, arith.index_cast(b.index_type, listed.load(number)))
     written = interface.insertion.target if interface.insertion else region.result
     *inputs, output = (
         Binding(

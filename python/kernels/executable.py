@@ -93,14 +93,21 @@ def _create_entry(
     name: str, interface: Interface, tensors: list[ir.Value], shapes: Shapes, takes_pool: bool
 ) -> None:
     index, i64, pointer = ir.IndexType.get(), ir.IntegerType.get_signless(64), team.pointer_type()
-    types = [i64, index, *[index] * len(interface.symbols), *(v.type for v in interface.scalars)]
-    types += [ir.Type.parse("!stream.binding")] * (len(tensors) + takes_pool)
+    types = [i64, index, *[index] * len(interface.passed), *(v.type for v in interface.scalars)]
+    types += [ir.Type.parse("!stream.binding")] * (
+        bool(interface.listed) + len(tensors) + takes_pool
+    )
     with ir.InsertionPoint(block := func.FuncOp(name, (types, [])).add_entry_block()):
         address, grains, *rest = block.arguments
         pool = rest.pop(-2) if takes_pool else None
         arguments = iter(rest)
-        sizes = {symbol: next(arguments) for symbol in interface.symbols}
-        values = [*map(team.as_i64, sizes.values()), *(next(arguments) for _ in interface.scalars)]
+        sizes = {symbol: next(arguments) for symbol in interface.passed}
+        scalars = [next(arguments) for _ in interface.scalars]
+        if interface.listed:
+            listed = _words(next(arguments))
+            for number, symbol in enumerate(interface.listed):
+                sizes[symbol] = arith.index_cast(index, llvm.load(i64, _slot(listed, number)))
+        values = [*map(team.as_i64, sizes.values()), *scalars]
         for tensor, binding in zip(tensors, arguments, strict=True):
             values.append(
                 binding_pointer(
@@ -113,8 +120,7 @@ def _create_entry(
         # The pool lies just before the body's arguments.
         array = _slot(llvm.alloca(pointer, arith.constant(i64, len(values) + 1), i64), 1)
         if pool is not None:
-            words = ir.RankedTensorType.get([1], i64)
-            llvm.store(binding_pointer(pool, words, (1,), index_constant), _slot(array, -1))
+            llvm.store(_words(pool), _slot(array, -1))
         for number, value in enumerate(values):
             llvm.store(value, _slot(array, number))
         x_axis = ir.IntegerAttr.get(index, 0)
@@ -123,6 +129,11 @@ def _create_entry(
         operands += map(team.as_i64, [grains, *(op.result for op in place)])
         llvm.call(None, operands, [], [], callee=ir.FlatSymbolRefAttr.get("kpad_share"))
         func.ReturnOp([])
+
+
+def _words(binding: ir.Value) -> ir.Value:
+    kind = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(64))
+    return binding_pointer(binding, kind, (1,), index_constant)
 
 
 def _slot(array: ir.Value, number: int) -> ir.Value:

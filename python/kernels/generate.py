@@ -2,7 +2,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow
+from iree.compiler.dialects import arith, flow, tensor
 
 from kpad.gpu.executable import create_gpu_executable
 from kpad.gpu.memory import starts_an_allocation
@@ -96,8 +96,11 @@ def _dispatch(
             tensors.append(pool.load())
         if insertion:
             tensors.append(insertion.target)
-        sizes = list(map(shapes.emit_symbol, interface.symbols))
-        operands = [*shared, *sizes, *interface.scalars, *tensors]
+        sizes, count = list(map(shapes.emit_symbol, interface.symbols)), len(interface.passed)
+        if words := list(map(team.as_i64, sizes[count:])):
+            kind = ir.RankedTensorType.get([len(words)], words[0].type)
+            tensors.insert(0, tensor.from_elements(kind, words))
+        operands = [*shared, *sizes[:count], *interface.scalars, *tensors]
         call = flow.DispatchOp(
             [replaced.result.type],
             workload or sizes,

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from iree.compiler import ir
 
 from kpad.ir.constants import small_table, splat_of
+from kpad.ir.dispatch_limits import MOST_NUMBERS
 from kpad.ir.ops import find_ops, is_tensor, values_read_by
 from kpad.ir.shapes import Shapes
 from kpad.kernels.in_place import Insertion
 from kpad.passes.notes import NOTES
 from kpad.symbolic import Dim, substitute, symbol, symbols_of
+
+_OTHERS = 5  # numbers: the team, the grains, and the offsets of the result, the pool and the list
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,16 @@ class Interface:
     tensors: list[ir.Value]
     fingerprint: Hashable
     insertion: Insertion | None
+
+    @property
+    def passed(self) -> list[str]:
+        """The sizes that a dispatch has room for among its constants."""
+        return self.symbols[: max(0, MOST_NUMBERS - _OTHERS - len(self.tensors + self.scalars))]
+
+    @property
+    def listed(self) -> list[str]:
+        """The other sizes. If there are any, the first binding holds them as i64."""
+        return self.symbols[len(self.passed) :]
 
     @classmethod
     def of(cls, region: ir.Operation, shapes: Shapes) -> "Interface":

@@ -1,6 +1,5 @@
 """The kernel for everything but contractions: it walks the result and asks for each vector."""
 
-
 from iree.compiler import ir
 
 from kpad.encodings.quantization import GROUP

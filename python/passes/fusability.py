@@ -3,6 +3,7 @@
 from iree.compiler import ir
 
 from kpad.ir.contraction import as_contraction, roles_of
+from kpad.ir.dispatch_limits import MOST_INPUTS
 from kpad.ir.indexing import PIECEWISE, SOFTMAX, is_view
 from kpad.ir.ops import (
     SET_ENCODING,
@@ -18,11 +19,12 @@ from kpad.ir.structured import Structured, as_structured
 
 _ELEMENTS = {"f16", "f32", "f64", "i1", "i8", "i16", "i32", "i64"}
 _SCALARS = {*_ELEMENTS, "index"}
-_MAX_OPERANDS = 16  # keeps a region well under IREE's limit on bindings
 
 
 def is_native(op: ir.Operation) -> bool:
-    if len(op.results) != 1 or not is_tensor(op.result) or len(op.operands) > _MAX_OPERANDS:
+    if len(op.results) != 1 or not is_tensor(op.result):
+        return False
+    if sum(map(is_tensor, set(op.operands))) > MOST_INPUTS + op.name.startswith("linalg."):
         return False
     if not all(map(_is_supported, [*op.operands, op.result])):
         return False

@@ -13,9 +13,10 @@ from iree.compiler import ir
 from kpad.ir.attention import match_attention, softmax_reading
 from kpad.ir.constants import splat_of
 from kpad.ir.contraction import as_contraction, has_window
+from kpad.ir.dispatch_limits import MOST_INPUTS, MOST_NUMBERS
 from kpad.ir.indexing import is_view
 from kpad.ir.ops import RESHAPES, init_of, is_tensor, ops_of, producer, values_read_by
-from kpad.ir.shapes import Shapes
+from kpad.ir.shapes import DYNAMIC, Shapes
 from kpad.ir.structured import Structured, as_structured, plain_loop
 from kpad.ir.tiling import choice_after, tile_of
 from kpad.passes.access import Access, Reach, can_fuse, is_reduction, operand_accesses
@@ -23,7 +24,6 @@ from kpad.passes.epilogues import find_epilogue
 from kpad.passes.fusability import is_f32, is_native
 from kpad.symbolic import product
 
-_MAX_INPUTS = 40  # bounds a kernel's bindings and its code
 _MAX_OPS = 64  # bounds the depth to which its kernel's generator recurses
 _MAX_ACCESSES = 4  # a layer norm reads its input three times
 _MAX_REDUCTIONS = 2
@@ -34,13 +34,25 @@ _FREE = (*RESHAPES, "tensor.cast")  # outside a dispatch these cost nothing
 class Group:
     native: bool  # kpad generates its kernel; otherwise IREE does, and it holds only linalg ops
     ops: list[ir.Operation] = field(default_factory=list)
-    inputs: int = 0
+    inputs: set[ir.Value] = field(default_factory=set)
     reductions: int = 0
 
     def add(self, op: ir.Operation) -> None:
+        self.inputs = self._inputs_with(op)
         self.ops.append(op)
-        self.inputs += sum(map(_needs_binding, values_read_by(op))) - 1
         self.reductions += is_reduction(op)
+
+    def has_room_for(self, op: ir.Operation) -> bool:
+        """Whether IREE could still call it. Its own kernels take each input's dynamic sizes."""
+        inputs = self._inputs_with(op)
+        if len(inputs) > max(MOST_INPUTS, len(self.inputs)):
+            return False
+        shapes = (value.type.shape if is_tensor(value) else [] for value in [*inputs, op.result])
+        return self.native or sum(1 + shape.count(DYNAMIC) for shape in shapes) <= MOST_NUMBERS
+
+    def _inputs_with(self, op: ir.Operation) -> set[ir.Value]:
+        read = self.inputs.union(filter(_is_passed, values_read_by(op)))
+        return read.difference(member.result for member in [*self.ops, op])
 
 
 def group_ops(block: ir.Block, native_kernels: bool) -> list[Group]:
@@ -88,7 +100,7 @@ class _Grouping:
         if not native and has_window(contraction):
             return
 
-        ops = [contraction.op, *self._epilogue(contraction.op, native)]
+        ops = self._with_epilogue([contraction.op], native)
         softmax = softmax_reading(ops[-1].result) if native else None
         attention = softmax and match_attention(contraction, softmax, self._shapes)
         if attention:
@@ -98,21 +110,30 @@ class _Grouping:
                 and is_f32(rest[-1])
                 and all(op in self._order and self._fits(op, True) for op in rest)
             ):
-                ops += [*rest, *self._epilogue(rest[-1], native)]
+                ops = self._with_epilogue([*ops, *rest], native)
                 self._packed.update((contraction.op, rest[-1]))
         self._claim(ops, native)
 
     def _claim_tiles(self, op: ir.Operation) -> None:
         shared = producer(op.operands[0])
         assert shared is not None
-        readers, epilogue = [shared], self._epilogue(op, native=True)
-        if (choice := choice_after(op)) and choice in epilogue:
+        readers = [shared]
+        if choice := choice_after(op):
             readers.append(choice.operands[2].owner.operation)
         self._transforms.update(readers)
-        self._claim([*readers, op, *epilogue], native=True)
+        self._claim(self._with_epilogue([*readers, op], native=True), native=True)
 
-    def _epilogue(self, root: ir.Operation, native: bool) -> list[ir.Operation]:
-        return find_epilogue(root, self._order, lambda op: self._fits(op, native), self._shapes)
+    def _with_epilogue(self, ops: list[ir.Operation], native: bool) -> list[ir.Operation]:
+        trial = Group(native)
+
+        def takes(op: ir.Operation) -> bool:
+            if fits := self._fits(op, native) and trial.has_room_for(op):
+                trial.add(op)
+            return fits
+
+        for op in ops:
+            trial.add(op)
+        return [*ops, *find_epilogue(ops[-1], self._order, takes, self._shapes)]
 
     def _claim(self, ops: list[ir.Operation], native: bool) -> None:
         while ops[-1].name in _FREE:
@@ -143,7 +164,7 @@ class _Grouping:
         return None
 
     def _can_join(self, op: ir.Operation, group: Group, accesses: set[Access]) -> bool:
-        if not self._fits(op, group.native) or group.inputs + len(op.operands) > _MAX_INPUTS:
+        if not self._fits(op, group.native) or not group.has_room_for(op):
             return False
         if len(group.ops) >= _MAX_OPS:
             return False
@@ -218,9 +239,11 @@ def _is_generated(op: ir.Operation) -> bool:
     )
 
 
-def _needs_binding(value: ir.Value) -> bool:
+def _is_passed(value: ir.Value) -> bool:
+    """As a binding or a constant of its own. Any number of sizes can share one."""
     op = producer(value)
-    return is_tensor(value) and not (op is not None and _is_generated(op))
+    is_made = splat_of(value) is not None or (op is not None and _is_generated(op))
+    return not is_made and not isinstance(value.type, ir.IndexType)
 
 
 def _is_plain_elementwise(op: ir.Operation) -> bool:
