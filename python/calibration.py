@@ -56,7 +56,7 @@ def calibrate(
     simplify(model)
     progress("measuring the error")
     proto = _serialized(model)
-    quantized = api.compile(proto)
+    quantized = api.compile(proto, seed=0)  # random ops draw as they did for the samples
     errors = dict.fromkeys((spec.name for spec in quantized.outputs), 0.0)
     for feeds, wanted in zip(batches, expected, strict=True):
         for spec, ours, theirs in zip(
@@ -81,7 +81,7 @@ def _measure(
         pick(x, keepdims=0) for x in watched for pick in (g.ReduceMin, g.ReduceMax)
     )
     graph.extend(g.nodes)
-    instrumented = api.compile(_serialized(model))
+    instrumented = api.compile(_serialized(model), seed=0)
     while len(graph.outputs) > count:
         graph.outputs.pop()
     runs = [instrumented.run(None, feeds) for feeds in batches]

@@ -70,6 +70,7 @@ def _unary(g: Backward, position: int) -> Value:
 
 
 @differentiates("Ceil", "Floor", "Round", "Sign")
+@differentiates("Bernoulli", "RandomNormalLike", "RandomUniformLike")
 def _step(g: Backward, position: int) -> None:
     return None
 

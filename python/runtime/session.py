@@ -77,8 +77,9 @@ class Session:
         entry: str,
         weights: Mapping[str, Array],
         result_types: Sequence[np.dtype[Any]],
-        seed: int | None = None,
+        seed: int | None = 0,
     ) -> None:
+        """The default `seed` is fixed, so that two versions of a module can be compared."""
         self.process = os.getpid()
         self._result_types = result_types
         self._lock = threading.Lock()

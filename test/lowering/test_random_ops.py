@@ -236,3 +236,11 @@ def test_dropout_drops_and_scales_only_in_training():
         assert mask.all()
     with pytest.raises(kpad.Error, match="its ratio must be at least 0 and below 1"):
         compiled.run(None, {"x": x, "ratio": 1.0, "training": True})
+
+
+def test_a_gradient_sees_the_noise_of_its_own_call():
+    model = parse("float[N] x { e = RandomNormalLike(x) y = Mul(x, e) }")
+    compiled, x = kpad.compile(kpad.grad(model, ["x"]), seed=0), np.full(9, 2, "f")
+    for _ in range(2):
+        y, x_grad = compiled.run(["y", "x_grad"], {"x": x, "y_grad": x / 2})
+        assert_array_equal(y, 2 * x_grad)

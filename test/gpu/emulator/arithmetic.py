@@ -49,6 +49,10 @@ def compute(name, modifiers, operands):
         both, picks = operands[0] & 0xFFFFFFFF | operands[1] << 32, operands[2]
         parts = ((both >> 8 * (picks >> 4 * n & 7) & 255, picks >> 4 * n & 8) for n in range(4))
         return sum(np.where(s, (x >> 7) * 255, x) << 8 * n for n, (x, s) in enumerate(parts))
+    if name == "shf":
+        both, count = operands[0] & 0xFFFFFFFF | operands[1] << 32, operands[2] & 0xFFFFFFFF
+        count = count & 31 if "wrap" in modifiers else np.minimum(count, 32)
+        return (both << count >> 32 if "l" in modifiers else both >> count) & 0xFFFFFFFF
     kind = TYPES[modifiers[-1]]
     values, width = [typed(bits, kind) for bits in operands], 8 * kind.itemsize
     a, b = values[0], values[min(1, len(values) - 1)]
