@@ -45,7 +45,7 @@ def with_iree(artifact, folder):
         command = [*qemu("aarch64", bits), Path(runtime, "iree/_runtime_libs/iree-run-module")]
         command += ["--module=module.vmfb", "--function=main", "--parameters=model=weights.irpa"]
         command += ["--device=local-task", "--task_topology_group_count=2"]
-        command += ["--task_worker_stack_size=2097152", *(f"--output=@{path}" for path in outputs)]
+        command += [f"--output=@{path}" for path in outputs]
         for number, spec in enumerate(artifact.signature.inputs):
             array = feeds[spec.name]
             np.save(folder / f"{number}.npy", array.view("b") if array.dtype == "B" else array)

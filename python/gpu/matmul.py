@@ -5,6 +5,8 @@ each workgroup takes a tile of the result:
   pass the warps' sums through shared memory into the epilogue
 """
 
+from collections.abc import Callable
+
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
@@ -15,11 +17,13 @@ from kpad.gpu.tilings import STEP_BYTES, THREADS, Tiling, choose_tiling
 from kpad.gpu.workgroup import Workgroup
 from kpad.ir.ops import element_bytes, element_type
 from kpad.kernels.builder import Values
+from kpad.kernels.memory import Buffer
 from kpad.kernels.problem import Operand, Problem
 from kpad.kernels.sharing import unflatten
 from kpad.passes.encoded_values import shared_zeros
-from kpad.symbolic import Dim, ceildiv, delinearize, product
+from kpad.symbolic import Dim, ceildiv, delinearize, is_at_most, minimum, product
 
+_BLOCKS_IN_PART = 512  # of k; a longer sum would round away too much of each block
 _SUMS_GAP = 8  # keeps the rows of a fragment in different banks
 
 
@@ -114,8 +118,28 @@ class _Tile:
 
         with b.loop(tiling.stages - 1) as block:
             stage(block)
+        self._finish(self._sum_blocks(blocks, multiply))
+
+    def _sum_blocks(self, blocks: Dim, multiply: Callable[[Dim, Values], Values]) -> Values:
+        """A long k goes in parts. The earlier ones wait in memory, and so take no registers."""
+        b = self.b
         zeros = [b.constant(0, b.f32)] * (self.height * self.width // ptx.WARP)
-        self._finish(b.fold(blocks, zeros, multiply))
+        if is_at_most(blocks, _BLOCKS_IN_PART):
+            return b.fold(blocks, zeros, multiply)
+        earlier, parts = Buffer.scratch(b, len(zeros)), b.let(ceildiv(blocks, _BLOCKS_IN_PART))
+
+        def add_part(part: Dim, unused: Values) -> Values:
+            first = part * _BLOCKS_IN_PART
+            own = b.fold(b.let(minimum(first + _BLOCKS_IN_PART, blocks)), zeros, multiply, first)
+            sums = b.choose(
+                b.less(0, part), lambda: [b.add(earlier.load(n), x) for n, x in enumerate(own)], own
+            )
+            with b.when(b.less(part + 1, parts)):
+                for number, total in enumerate(sums):
+                    earlier.store_as(total, number, keep=True)
+            return sums
+
+        return b.fold(parts, zeros, add_part)
 
     def _add_products(self, lefts: list[Values], rights: list[Values], sums: Values) -> Values:
         b, old = self.b, iter(sums)

@@ -16,6 +16,7 @@ from kpad.kernels.builder import SCALAR, Builder, Lanes, Values
 from kpad.kernels.functions import exp_of_nonpositive
 from kpad.kernels.reductions import IDENTITIES
 from kpad.kernels.scalars import evaluate_body
+from kpad.kernels.sums import is_short, nest_in_parts
 from kpad.symbolic import Dim, ceildiv, delinearize, product, symbols_of
 
 _SHORTEST = 16  # one thread is as quick at less
@@ -37,7 +38,11 @@ class Crew:
     member: Dim
 
     def fold(
-        self, length: Dim, values: Values, body: Callable[[Dim, Lanes, Values], Values]
+        self,
+        length: Dim,
+        values: Values,
+        body: Callable[[Dim, Lanes, Values], Values],
+        is_sum: bool = False,
     ) -> Values:
         """Walks this thread's part of [0, length). `body` gets the lanes' indices."""
         b = self.workgroup.b
@@ -49,7 +54,10 @@ class Crew:
             vector = b.let(number * self.size + self.member, vectors)
             return body(vector * lanes.span + lanes.index, lanes, carried)
 
-        return b.fold(b.let(ceildiv(mine, self.size)), values, turn)
+        turns = b.let(ceildiv(mine, self.size))
+        if is_sum and not is_short(turns):
+            return nest_in_parts(b, [turns], values, lambda at, carried: turn(at[0], carried))
+        return b.fold(turns, values, turn)
 
     def combine(
         self, name: str, kind: ir.Type, length: Dim, term: Callable[[Dim, Lanes], ir.Value]
@@ -61,7 +69,7 @@ class Crew:
             terms = b.splat(term(index, lanes), lanes.span)
             return [b.apply(name, carried[0], b.across_lanes(name, terms))]
 
-        [total] = self.fold(length, [b.constant(IDENTITIES[name], kind)], add)
+        [total] = self.fold(length, [b.constant(IDENTITIES[name], kind)], add, name == "arith.addf")
         total = across_threads(b, name, total, ptx.WARP)
         if (warps := self.size // ptx.WARP) > 1:
             shared = group.shared(kind, warps)
@@ -94,8 +102,8 @@ def shared_reductions(
             continue
         op = source.owner.operation
         sizes = _reduced_sizes(evaluator, op)
-        is_short = isinstance(length := product(sizes), int) and length < _SHORTEST
-        if not is_short and symbols_of(*row_of(source, at)) <= fixed:
+        is_small = isinstance(length := product(sizes), int) and length < _SHORTEST
+        if not is_small and symbols_of(*row_of(source, at)) <= fixed:
             found[Reduction(source, row_of(source, at), sizes)] = ops.index(op)
     return sorted(found, key=found.__getitem__)
 

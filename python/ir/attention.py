@@ -14,7 +14,7 @@ from kpad.ir.shapes import Shapes
 from kpad.ir.structured import Position, Structured, as_structured
 from kpad.symbolic import Dim, symbol, symbols_of
 
-MAX_HEAD_SIZE = 256  # the kernel keeps blocks of whole heads on its stack
+MAX_HEAD_SIZE = 256  # the kernel keeps blocks of whole heads in scratch memory
 
 
 @dataclass(frozen=True)

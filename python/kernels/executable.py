@@ -133,7 +133,7 @@ def _create_entry(
 
 def _words(binding: ir.Value) -> ir.Value:
     kind = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(64))
-    return binding_pointer(binding, kind, (1,), index_constant)
+    return binding_pointer(binding, kind, (1,), lambda size: emit_dim(size, {}.__getitem__))
 
 
 def _slot(array: ir.Value, number: int) -> ir.Value:

@@ -47,8 +47,8 @@ class Group:
         inputs = self._inputs_with(op)
         if len(inputs) > max(MOST_INPUTS, len(self.inputs)):
             return False
-        shapes = (value.type.shape if is_tensor(value) else [] for value in [*inputs, op.result])
-        return self.native or sum(1 + shape.count(DYNAMIC) for shape in shapes) <= MOST_NUMBERS
+        sizes = sum(v.type.shape.count(DYNAMIC) for v in [*inputs, op.result] if is_tensor(v))
+        return self.native or len(inputs) + 1 + sizes <= MOST_NUMBERS
 
     def _inputs_with(self, op: ir.Operation) -> set[ir.Value]:
         read = self.inputs.union(filter(_is_passed, values_read_by(op)))

@@ -41,7 +41,7 @@ def channel_weights(filters: Array) -> Array | None:
     rows = [np.maximum(usual, _FAINTEST_CHANNEL * usual.max())]
     if not np.array_equal(least, usual):
         rows.append(least)
-    return (np.stack(rows) / usual.max()).astype(np.float32)
+    return np.asarray(np.stack(rows) / usual.max(), np.float32)
 
 
 def safe_tiles(

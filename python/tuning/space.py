@@ -16,7 +16,7 @@ _BLOCKS = ("tile_rows", "tile_vectors", "block_rows", "block_panels")
 _LOOPS = ("block_depth", "outer", "bands", "unroll", "prefetch_blocks", "prefetch_steps", "row_gap")
 FIELDS = {"attention": _BLOCKS, "matmul": (*_BLOCKS, *_LOOPS)}
 
-_SCRATCH_BYTES = 768 << 10  # on the stack, beside a copy of one tile's rows
+_SCRATCH_BYTES = 768 << 10  # for each thread, beside a copy of one tile's rows
 _LIMITS = {"tile_rows": 16, "tile_vectors": 8, "unroll": 16}
 
 
@@ -39,7 +39,7 @@ def _misfit(site: Site, tag: KernelTag) -> str:
     if tag.block_rows < tag.tile_rows:
         return "a block has fewer rows than a tile"
     if _scratch_bytes(site, tag) > _SCRATCH_BYTES:
-        return "its blocks do not fit on the stack"
+        return "its blocks need too much scratch memory"
     return ""
 
 

@@ -6,7 +6,7 @@ from onnx_text import check, inputs_for, parse
 from support import assert_close, needs_device, run_onnxruntime
 
 import kpad
-from kpad.gpu import tilings
+from kpad.gpu import matmul, tilings
 from kpad.targets import gpus
 
 needs_cuda = needs_device("cuda")
@@ -131,3 +131,12 @@ def test_infinities_stay_infinite():
 def test_empty_tensors():
     model = parse("float[N,S] x, float[S,8] y { m = MatMul(x, y) r = Relu(x) }")
     check(model, {"N": 0}, {"S": 0}, target="cuda")
+
+
+@needs_cuda
+def test_long_sums_go_in_parts(monkeypatch):
+    monkeypatch.setattr(matmul, "_BLOCKS_IN_PART", 2)
+    model = parse(
+        "float[5,K] a, float[K,9] b, float[S] x { y = MatMul(a, b) total = ReduceSum(x) }"
+    )
+    check(model, {"K": 3, "S": 7}, {"K": 700, "S": 40_001}, target="cuda")
