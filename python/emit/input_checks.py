@@ -18,7 +18,7 @@ _NAME = "kpad.check_inputs"
 def add_input_checks(module: ir.Operation, signature: Signature) -> None:
     """The entry function then first calls one that fails on a bad index or on sizes that differ."""
     entry = body_of(ir.SymbolTable(module)[signature.entry].operation)
-    kind = (list(entry.arguments.types), [])
+    kind = ir.FunctionType.get(list(entry.arguments.types), [])
     function = func.FuncOp(_NAME, kind, visibility="private", ip=ir.InsertionPoint(body_of(module)))
     block = function.add_entry_block()
     with ir.InsertionPoint(block):

@@ -74,7 +74,8 @@ def _key(b: Builder, op: Call, part: int) -> Scalar:
     else:
         bits = own if isinstance(own, int) else int.from_bytes(struct.pack(">d", own))
         key = _scramble(constant(bits, U64))
-    for number in (part, _load(CALLS), *(b.sizes.scalar(n).to(U64) for n in b.iterations)):
+    key = _absorb(key, part)
+    for number in (_load(CALLS), *(b.sizes.scalar(n).to(U64) for n in b.iterations)):
         key = _absorb(key, number)
     return key
 

@@ -48,7 +48,7 @@ def _float_result(op: Call) -> DataType:
 @lowers("RandomUniform", "RandomUniformLike")
 def _uniform(b: Builder, op: Call) -> Tensor:
     dtype, words = _float_result(op), random_words(b, op, op.result_shape)
-    low, high = op.attr("low", 0.0), op.attr("high", 1.0)
+    low, high = float(op.attr("low", 0.0)), float(op.attr("high", 1.0))
     ends = sorted((low, _next_toward(high, low, dtype)))  # rounding must not reach `high`
 
     def element(at: Sequence[Scalar]) -> Scalar:
@@ -70,7 +70,7 @@ def _normal(b: Builder, op: Call) -> Tensor:
         half_step = 2.0 ** (-32 * len(parts) - 1)  # keeps the logarithm finite
         radius = f.sqrt(f.log(_fraction(for_radius, dtype) + half_step).min(0) * -2)
         sine = _sine((_fraction(for_angle, dtype) - 0.5) * math.pi)
-        return radius * sine * op.attr("scale", 1.0) + op.attr("mean", 0.0)
+        return radius * sine * float(op.attr("scale", 1.0)) + float(op.attr("mean", 0.0))
 
     return b.generate(op.result_shape, op.result_type, element)
 
