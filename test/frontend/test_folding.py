@@ -87,6 +87,7 @@ EXACT = [
     'BitShift <direction = "RIGHT"> (x, y)',
     "Sum(x, y, x)",
     "Clip(x, high, low)",
+    "Clip(m, last, last)",
     "Clip(x, low, high)",
     "Where(c, x, y)",
     "Trilu <upper = 0> (x, 1)",
@@ -104,6 +105,7 @@ ROUNDED = [
       for kind in ["Max", "Min", "Prod", "Sum", "L1", "L2", "Mean", "SumSquare"]
       for data in ("x, [1]", "long, [0]", "none, [0]")),
     "Pow(x, exponent)",
+    "Pow(x, 2.5)",
     "Relu(x)",
     "CumSum <exclusive = 1, reverse = 1> (long, 0)",
     "MatMul(x, y)",
@@ -125,6 +127,7 @@ def awkward_inputs(dtype):
     m = np.random.default_rng(0).uniform(0, 100, (4, 5))
     typed = {"m": m, "long": np.ones((3000, 2)), "none": np.ones((0, 2)), "low": 1, "high": 6}
     others = {"c": np.eye(len(edges), dtype=bool), "pick": m[0, :3] > 20, "zero": np.int8(3)}
+    typed["last"] = edges[-1]
     typed["exponent"] = np.where(abs(y.astype(float)) > 9, 4, y)
     return {"x": x, "y": y} | {k: np.array(v).astype(dtype) for k, v in typed.items()} | others
 
@@ -174,6 +177,12 @@ def test_a_large_constant_is_folded_as_a_small_one_is():
     table = np.ones((SMALL, 2), np.float16)
     model = parse("float x { y = ReduceMean <keepdims = 0> (table, [0]) }", table=table)
     assert folded(model)[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("settings", ["80, 400, 16000, 0.0, 8000.0", "128, 2048, 22050, 20.0, 9e3"])
+def test_mel_filters(settings):
+    model = parse(f"float x {{ y = MelWeightMatrix({settings}) }}")
+    assert_close(folded(model), run_onnxruntime(model, {"x": np.zeros((), "f")}), 1e-6)
 
 
 def test_an_op_with_no_evaluator_runs_on_its_constants():

@@ -3,7 +3,7 @@
 An op that is not here is not folded: it runs with the model, as it would on any other input.
 """
 
-from kpad.frontend.evaluators import elementwise, placement, sums  # noqa: F401
+from kpad.frontend.evaluators import elementwise, filters, placement, sums  # noqa: F401
 from kpad.frontend.evaluators.table import EVALUATORS, Evaluator
 
 __all__ = ["EVALUATORS", "Evaluator"]

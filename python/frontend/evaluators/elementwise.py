@@ -29,9 +29,17 @@ def _divide(a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+def _saturated(x: Any, dtype: np.dtype[Any]) -> Any:
+    limits = np.iinfo(dtype)
+    inside = np.where(np.isnan(x), 0, np.maximum(x, limits.min)).astype(dtype)
+    return np.where(x >= limits.max + 1.0, limits.max, inside)
+
+
 def _power(x: Array, y: Array) -> Any:
-    if "f" in (x.dtype.kind, y.dtype.kind):
+    if x.dtype.kind == "f":
         return np.power(x, y, dtype=np.float64)
+    if y.dtype.kind == "f":
+        return _saturated(np.power(x, y, dtype=np.float64), x.dtype)
     whole = np.power(x.astype(np.uint64), abs(y).astype(np.uint64))  # which wraps as any type does
     return np.where((y < 0) & (abs(x) != 1), np.uint64(0), whole)
 
@@ -128,8 +136,8 @@ def _is_infinite(op: Op, x: Array) -> Any:
 
 @evaluates("Clip")
 def _clip(op: Op, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
-    x = x if low is None else np.where(x >= low, x, np.maximum(x, low)).reshape(x.shape)
-    return x if high is None else np.where(x <= high, x, np.minimum(x, high)).reshape(x.shape)
+    x = x if low is None else np.where(x < low, low, x).reshape(x.shape)
+    return x if high is None else np.where(x > high, high, x).reshape(x.shape)
 
 
 @evaluates("Where", widens=False)
@@ -144,6 +152,8 @@ def _cast(op: Op, x: Array) -> Any:
         return x
     if target.is_integer() and target.bitwidth in (8, 16):
         return x.astype(np.int32)  # from which a value that is out of range wraps
+    if target in (DataType.UINT32, DataType.UINT64):
+        return np.where(x < 0, x.astype(np.int64).astype(np.uint64), x.astype(np.uint64))
     if target.is_floating_point() and target.bitwidth == 8 and op.attr("saturate", 1):
         return onnx.numpy_helper.saturate_cast(x, target.numpy())
     return x
