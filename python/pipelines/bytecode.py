@@ -1,62 +1,98 @@
 """Runs IREE's compiler on a module that has kpad's kernels in it."""
 
+from collections.abc import Mapping
+
 from iree.compiler import ir
 
 from kpad.ir.ops import body_of, find_ops, ops_of
 from kpad.ir.tools import bytecode_of, run_iree_compile
+from kpad.pipelines.branch_operands import pass_operands_in_globals
 from kpad.pipelines.branches import has_branches, with_plain_branches
+from kpad.pipelines.dispatch_limits import check_dispatch_limits
+from kpad.pipelines.inner_weights import name_as_resources, text_with
 from kpad.pipelines.pauses import add_pauses
 from kpad.pipelines.stream_phase import AFFINITY_ROUNDS, run_stream_phase
+from kpad.pipelines.subnormals import TRANSLATED, flushes_subnormals, keep_subnormals
 from kpad.targets import Target
+from kpad.weights import Array
 
 # Evaluating constants would start a second compiler, for what kpad has folded already.
 _FLAGS = ("--iree-opt-const-eval=false", AFFINITY_ROUNDS)
-_AS_MLIR = "--emit-mlir-bytecode"
+_STREAM, _CONFIGURED = "stream", "executable-configurations"  # phases of IREE
 _OWNER = "kpad.owner"
 
 
 def compile_with_iree(module: ir.Operation, target: Target, *flags: str) -> bytes:
-    is_resumed = any(flag.startswith("--compile-from=") for flag in flags)
-    if is_resumed or not has_branches(module):
+    """For references and checks, in one process where that is sound. `module` stays as it is."""
+    if any(flag.startswith("--compile-from=") for flag in flags) or not has_branches(module):
         return _compile(bytecode_of(module), target, *flags)
-    return _compile(compile_to_stream(module, target), target, "--compile-from=stream", *flags)
-
-
-def compile_to_stream(module: ir.Operation, target: Target, *flags: str) -> bytes:
-    """The MLIR bytecode at the end of IREE's stream phase, which plans memory."""
-    if not has_branches(module):
-        return _compile(bytecode_of(module), target, "--compile-to=stream", _AS_MLIR, *flags)
-    source = bytecode_of(with_plain_branches(module))
-    flow = _compile(source, target, "--compile-to=flow", _AS_MLIR, *flags)
-    return run_stream_phase(flow, [*target.flags, *flags])
-
-
-def _compile(source: bytes, target: Target, *flags: str) -> bytes:
-    return run_iree_compile(source, [*target.flags, *_FLAGS, *flags])
+    with module.context, module.location:
+        return compile_to_bytecode(module.clone(ip=False).operation, target, *flags)
 
 
 def compile_to_bytecode(
-    module: ir.Operation, target: Target, *last_flags: str, pauses: bool = False
+    module: ir.Operation,
+    target: Target,
+    *last_flags: str,
+    pauses: bool = False,
+    weights_inside: Mapping[str, Array] | None = None,
 ) -> bytes:
     """IREE's bytecode, unless `last_flags` ask for another end. `module` loses its kernels' bodies.
 
     IREE's hundreds of host passes would each walk those bodies, which takes most of their time.
     So the bodies are left out until only code generation remains.
 
-    With `pauses`, the runtime can interrupt its loops.
+    With `pauses`, the runtime can interrupt its loops. `weights_inside` has bytes by key.
     """
-    held, branches = _take_bodies(module), has_branches(module)
-    if not held and not branches:
-        return compile_with_iree(module, target, *last_flags)
-    if branches:  # its stream phase ends a process anyway
-        phase, bytecode = "stream", compile_to_stream(module, target)
-    else:
-        phase = "executable-configurations"
-        bytecode = compile_with_iree(module, target, f"--compile-to={phase}", _AS_MLIR)
-    planned = ir.Module.parse(bytecode)
-    if pauses and branches:
+    ends_translated = f"--compile-to={TRANSLATED}" in last_flags
+    held, blobs = _take_bodies(module), name_as_resources(module, weights_inside or {})
+    planned, phase = _plan(module, target, _CONFIGURED if held else TRANSLATED)
+    if phase == _STREAM and pauses:
         add_pauses(planned.operation)
-    for inner in find_ops(planned.operation, "builtin.module")[1:]:
+    if phase == _STREAM and not ends_translated:
+        pass_operands_in_globals(planned.operation)
+    _restore_bodies(planned.operation, held)
+    if flushes_subnormals(planned.operation, target):
+        if phase != TRANSLATED:
+            steps = f"--compile-from={phase}", *_until(TRANSLATED)
+            planned = ir.Module.parse(_compile(bytecode_of(planned.operation), target, *steps))
+            phase = TRANSLATED
+        keep_subnormals(planned.operation, target)
+    source = text_with(planned.operation, blobs) if blobs else bytecode_of(planned.operation)
+    if ends_translated and phase == TRANSLATED:
+        return source
+    return _compile(source, target, f"--compile-from={phase}", *last_flags)
+
+
+def compile_to_stream(module: ir.Operation, target: Target, *flags: str) -> bytes:
+    """The MLIR bytecode at the end of IREE's stream phase, which plans memory."""
+    if not has_branches(module):
+        return _compile(bytecode_of(module), target, *_until(_STREAM), *flags)
+    flow = _compile(bytecode_of(with_plain_branches(module)), target, *_until("flow"), *flags)
+    return run_stream_phase(flow, [*target.flags, *flags])
+
+
+def _plan(module: ir.Operation, target: Target, phase: str) -> tuple[ir.Module, str]:
+    """The module once its dispatches and buffers are fixed, and the phase that it has ended."""
+    if has_branches(module):  # its stream phase ends a process anyway
+        phase, bytecode = _STREAM, compile_to_stream(module, target)
+    else:
+        bytecode = _compile(bytecode_of(module), target, *_until(phase))
+    planned = ir.Module.parse(bytecode)
+    check_dispatch_limits(planned.operation, target)
+    return planned, phase
+
+
+def _until(phase: str) -> tuple[str, str]:
+    return f"--compile-to={phase}", "--emit-mlir-bytecode"
+
+
+def _compile(source: bytes, target: Target, *flags: str) -> bytes:
+    return run_iree_compile(source, [*target.flags, *_FLAGS, *flags])
+
+
+def _restore_bodies(planned: ir.Operation, held: dict[str, ir.Module]) -> None:
+    for inner in find_ops(planned, "builtin.module")[1:]:
         stand_ins = [op for op in ops_of(body_of(inner)) if _OWNER in op.attributes]
         for function in (
             ops_of(held[stand_ins[0].attributes[_OWNER].value].body) if stand_ins else []
@@ -64,7 +100,6 @@ def compile_to_bytecode(
             function.move_before(stand_ins[0])
         for stand_in in stand_ins:
             stand_in.erase()
-    return compile_with_iree(planned.operation, target, f"--compile-from={phase}", *last_flags)
 
 
 def _take_bodies(module: ir.Operation) -> dict[str, ir.Module]:

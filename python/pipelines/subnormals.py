@@ -25,7 +25,7 @@ def keep_subnormals(module: ir.Operation, target: Target) -> None:
             if _name(entry) not in exports or not entry.regions[0].blocks:
                 continue
             with ir.InsertionPoint.at_block_begin(body_of(entry)), entry.location:
-                two = llvm.mlir_constant(i64, ir.IntegerAttr.get(i64, 2))
+                two = llvm.mlir_constant(ir.IntegerAttr.get(i64, 2))
                 mode = llvm.alloca(ir.Type.parse("!llvm.ptr"), two, i64)
                 _run(machine.keep_subnormals, mode)
             for leave in find_ops(entry, "llvm.return"):

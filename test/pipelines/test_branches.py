@@ -38,6 +38,21 @@ def test_a_loop_carries_two_results_of_one_buffer():
     check(parse(text), {"n": 3}, {"n": 0})
 
 
+def test_a_value_that_one_branch_hands_on_and_the_next_reads():
+    """The second condition is the first op of its block, and hands on `b` as the first If did."""
+    text = """float[N,S] x, float[3] v, bool c => float[?,?] y, float[?,?] z, float[3] u {
+        w = Softmax(v)
+        a = Softmax(x)
+        b = Softmax <axis = 0> (a)
+        u, y = If(c) <
+            then_branch = yes () => (float[] p, float[] q) { p = Cos(w) q = Identity(b) },
+            else_branch = no () => (float[] r, float[] s) { r = Identity(w) s = Neg(a) }>
+        z = If(c) <then_branch = yes () => (float[] t) { t = Sub(y, a) },
+            else_branch = no () => (float[] e) { e = Identity(b) }>
+    }"""
+    check(parse(text), {"c": True}, {"c": False})
+
+
 def test_a_module_for_irees_tools(tmp_path):
     model = parse(CARRIED_STACK)
     vmfb.write_module(compile_artifact(model), tmp_path)
