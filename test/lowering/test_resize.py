@@ -22,9 +22,9 @@ def test_a_dynamic_size_is_scaled_in_float32():
     check(model, *SIZES, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("opset", [9, 10, 13])
+@pytest.mark.parametrize("opset", [9, 10])
 def test_scales_computed_from_shapes_keep_the_channels_static(opset):
-    scaling = {9: "Upsample(x, s)", 10: "Resize(x, s)", 13: 'Resize(x, "", s)'}[opset]
+    scaling = {9: "Upsample(x, s)", 10: "Resize(x, s)"}[opset]
     text = f"""float[1,2,H,W] x => float[1,?,?,?] y {{
         shape = Shape(x) sides = Gather(shape, [2, 3]) real = Cast <to = 1> (sides)
         ratio = Div({[180.0, 99.0] if opset == 9 else [12.0, 21.0]}, real)

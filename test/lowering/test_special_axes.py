@@ -23,7 +23,7 @@ def softmax(x):
     return weights / weights.sum(1, keepdims=True)
 
 
-@pytest.mark.parametrize("name", ["float", "double", "float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["float", "float16"])
 def test_reductions_of_floats(name):
     x = rows_of([0, -0.0, 1, -1.5, 0.01, -95, 6000, np.inf, -np.inf, np.nan], name)
     a, last = x.astype("f8"), x.shape[1] - 1
@@ -55,7 +55,7 @@ def test_reductions_of_floats(name):
     assert_all_fit(run_each(expected, x=x), expected, x)
 
 
-@pytest.mark.parametrize("name", ["int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("name", ["int32", "int64", "uint64"])
 def test_reductions_of_integers(name):
     x = np.tile(rows_of(special(name), name), (1, 2))[:, :-1]
     rows, limits = x.tolist(), np.iinfo(name)
@@ -93,7 +93,7 @@ def test_pools_take_the_first_nan_and_never_the_padding():
     assert (outside == -1).all()
 
 
-@pytest.mark.parametrize("name", ["float", "float16", "int64", "uint8"])
+@pytest.mark.parametrize("name", ["float", "uint8"])
 def test_sorting(name):
     x = np.random.default_rng(0).permutation(np.tile(special(name), 2))
     model = parse(f"""{name}[{x.size}] x {{

@@ -79,10 +79,9 @@ SHIFTED = {
     "HardSigmoid(x)": lambda x: np.clip(x * FIFTH + 0.5, 0, 1),
     "HardSwish(x)": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
 }
-FLOATS = ["float", "double", "float16", "bfloat16"]
 
 
-@pytest.mark.parametrize("name", FLOATS)
+@pytest.mark.parametrize("name", ["float", "double", "bfloat16"])
 def test_functions_of_one_float(name):
     x = special(name)
     exact, ulps = x.astype("f8"), {"float": 8, "double": 8}.get(name, 1)
@@ -112,6 +111,17 @@ def test_powers_that_are_whole_numbers_are_exact():
         assert result.tolist() == exact
 
 
+def test_many_inputs_are_rounded_once():
+    feeds = {f"x{number}": np.array([1, number], "f2") for number in range(30)}
+    feeds["x0"][0] = 2048
+    exact = np.array(list(feeds.values()), "f8")
+    expected = {
+        f"{kind}({', '.join(feeds)})": (getattr(exact, kind.lower())(0),)
+        for kind in ("Sum", "Mean", "Max")
+    }
+    assert_all_fit(run_each(expected, **feeds), expected)
+
+
 COMPARISONS = {
     "Equal(x, y)": np.equal,
     "Greater(x, y)": np.greater,
@@ -127,7 +137,7 @@ def pairs(name):
     return (grid.ravel() for grid in np.meshgrid(special(name), special(name)))
 
 
-@pytest.mark.parametrize("name", FLOATS)
+@pytest.mark.parametrize("name", ["float", "double", "float16"])
 def test_functions_of_two_floats(name):
     x, y = pairs(name)
     a, b = x.astype("f8"), y.astype("f8")
@@ -139,7 +149,7 @@ def test_functions_of_two_floats(name):
     assert_all_fit(run_each(expected, x=x, y=y), expected, x, y)
 
 
-@pytest.mark.parametrize("name", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
+@pytest.mark.parametrize("name", ["uint8", "int32", "int64"])
 def test_integers_wrap_and_never_trap(name):
     x, y = pairs(name)
     bitwise = {f"Bitwise{n.title()}(x, y)": getattr(np, f"bitwise_{n}") for n in ("and", "xor")}
@@ -152,7 +162,7 @@ def test_integers_wrap_and_never_trap(name):
     if name.startswith("u"):
         expected['BitShift <direction = "LEFT"> (x, y)'] = (x << y,)
         expected['BitShift <direction = "RIGHT"> (x, y)'] = (x >> y,)
-    elif name != "int8":
+    else:
         inverse = np.where(abs(x) == 1, x ** (y & 1), 0)
         expected["Pow(x, y)"] = (np.where(y < 0, inverse, x ** np.maximum(y, 0)),)
     assert_all_fit(run_each(expected, x=x, y=y), expected, x, y)

@@ -7,10 +7,11 @@ from functools import reduce
 
 import numpy as np
 
+from kpad.ir.dispatch_limits import MOST_INPUTS
 from kpad.lowering import formulas as f
 from kpad.lowering.builder import Body, Builder
 from kpad.lowering.rules import Call, lowers
-from kpad.lowering.scalars import BOOL, F64, Scalar
+from kpad.lowering.scalars import BOOL, F64, Scalar, working_type
 from kpad.lowering.tensors import Tensor
 from kpad.lowering.views import reshape
 
@@ -48,9 +49,6 @@ _PLAIN: dict[str, Body] = {
     "LessOrEqual": operator.le,
     "Log": f.log,
     "Log1p": f.log1p,
-    "Max": lambda *xs: reduce(Scalar.max, xs),
-    "Mean": lambda *xs: reduce(operator.add, xs) / len(xs),
-    "Min": lambda *xs: reduce(Scalar.min, xs),
     "Mish": lambda x: x * f.tanh(f.softplus(x)),
     "Mul": operator.mul,
     "Neg": operator.neg,
@@ -68,7 +66,6 @@ _PLAIN: dict[str, Body] = {
     "Softsign": lambda x: x / (abs(x) + 1),
     "Sqrt": f.sqrt,
     "Sub": operator.sub,
-    "Sum": lambda *xs: reduce(operator.add, xs),
     "Tan": f.tan,
     "Tanh": f.tanh,
     "Where": Scalar.select,
@@ -123,6 +120,31 @@ _WITH_ATTRIBUTES: dict[str, Callable[..., Scalar]] = {
 def _elementwise(b: Builder, op: Call) -> Tensor:
     body = _PLAIN.get(op.kind) or (lambda *xs: _WITH_ATTRIBUTES[op.kind](op, *xs))
     return b.map(body, *op.inputs, dtype=op.result_type, shape=op.result_shape)
+
+
+_CHAINS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "Max": Scalar.max,
+    "Mean": operator.add,
+    "Min": Scalar.min,
+    "Sum": operator.add,
+}
+
+
+@lowers(*_CHAINS)
+def _chain(b: Builder, op: Call) -> Tensor:
+    """From left to right, in pieces that each fit in one dispatch."""
+
+    def combined(*xs: Scalar) -> Scalar:
+        return reduce(_CHAINS[op.kind], xs)
+
+    def finished(*xs: Scalar) -> Scalar:
+        return combined(*xs) / len(op.facts) if op.kind == "Mean" else combined(*xs)
+
+    inputs, most = op.inputs, MOST_INPUTS - 1
+    while len(inputs) > most:
+        dtype = working_type(op.result_type)
+        inputs[:most] = [b.map(combined, *inputs[:most], dtype=dtype, shape=op.result_shape)]
+    return b.map(finished, *inputs, dtype=op.result_type, shape=op.result_shape)
 
 
 @lowers("Cast")

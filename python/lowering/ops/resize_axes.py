@@ -59,7 +59,7 @@ def _element(b: Builder, op: Call, position: int, place: int, count: int) -> Ten
     vector = views.conform(b, op[position], [count], cause)
     if op.fact(position).tensor is not None:
         return filled(op.array(position)[place], F32)
-    return b.cast(views.row(b, vector, place), F32)
+    return Tensor(F32, (), uniform=lambda: b.read(vector, [b.sizes.scalar(place)]).to(F32))
 
 
 def _ratio(b: Builder, new: Dim, old: Dim) -> Tensor:
