@@ -1,20 +1,26 @@
-"""A list that a Loop appends to, and that is concatenated afterwards, becomes a scan output."""
+"""A list of one shape that a Loop appends to, and that is then joined, becomes a scan output."""
+
+from collections.abc import Sequence
 
 import onnx_ir
 from onnx_ir import Value
 
 from kpad.frontend.definitions.builder import Definition, defines
+from kpad.frontend.facts import Fact
 from kpad.frontend.graphs import Names, kind_of, remove_node
 
 _JOIN = "kpad.JoinStack"
 
 
-def stack_one_list(loop: onnx_ir.Node, names: Names) -> bool:
+def stack_one_list(loop: onnx_ir.Node, facts: Sequence[Fact], names: Names) -> bool:
     """True if the loop has been replaced by one right after it that carries one list less."""
     body, graph = loop.attributes.get_graph("body"), loop.graph
     if body is None or graph is None or len(body.inputs) != len(loop.inputs):
         return False
     for position, result in zip(range(2, len(loop.inputs)), loop.outputs, strict=False):
+        items = facts[position - 2].items
+        if items is None or items.shape is None or None in items.shape:
+            continue
         append = _only_append(loop.inputs[position], body, position)
         joins = result.consumers()
         if (

@@ -1,15 +1,26 @@
 """Simplifies the bodies of If, Loop and Scan, and derives the shapes of their results."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir
 
-from kpad.frontend.facts import Fact, Op, Shape, Unsupported, as_objects, constant_fact, fact_of
-from kpad.frontend.graphs import detach
+from kpad.frontend.branches import branches_of, compared_sizes, failure_of, set_failure
+from kpad.frontend.facts import (
+    Fact,
+    Items,
+    Op,
+    Shape,
+    Unsupported,
+    as_objects,
+    constant_fact,
+    fact_of,
+)
+from kpad.frontend.graphs import NodeError, detach
 from kpad.frontend.inference import Inference
-from kpad.symbolic import Dim, maximum
+from kpad.frontend.sequences import merged
+from kpad.symbolic import Dim, maximum, substitute
 
 CONTROL_FLOW = ("If", "Loop", "Scan")
 
@@ -51,24 +62,45 @@ class ControlFlow:
         return facts[: len(self.op.node.outputs)]
 
     def _if(self) -> list[Fact]:
-        branches = [self.op.attr("then_branch"), self.op.attr("else_branch")]
-        if None in branches or len(branches[0].outputs) != len(branches[1].outputs):
-            raise self.op.error("it needs two branches with as many outputs as each other")
+        branches = branches_of(self.op)
         for branch in branches:
-            self.simplify(branch)
-        results = []
-        for pair in zip(*(branch.outputs for branch in branches), strict=True):
-            first, second = map(fact_of, pair)
-            if len(_shape_of(first)) != len(_shape_of(second)):
-                raise Unsupported(
-                    "its branches give different ranks, so its condition must follow from "
-                    "constants and fixed shapes",
-                    self.op.node.inputs[0],
-                )
-            dims = self._paired_dims(first, second, "from one branch to the other")
-            shape = (a if a == b and self._is_outer(a) else self.op.fresh() for a, b in dims)
-            results.append(Fact(first.dtype, tuple(shape)))
-        return results
+            set_failure(branch, None)
+            try:
+                if not failure_of(branch):
+                    self.simplify(branch)
+            except NodeError as failure:
+                set_failure(branch, str(failure))
+        sound = [branch for branch in branches if not failure_of(branch)]
+        if not sound:
+            raise NodeError(failure_of(branches[0]))
+        if len(sound) == 1:  # it is lowered in the If's place, so its own sizes stay known
+            return [
+                replace(fact_of(v), tensor=None, content=None, parts=[]) for v in sound[0].outputs
+            ]
+        pairs = zip(sound[0].outputs, sound[1].outputs, strict=True)
+        return [self._either(fact_of(first), fact_of(second)) for first, second in pairs]
+
+    def _either(self, first: Fact, second: Fact) -> Fact:
+        if first.items and second.items:
+            length = self._either_size(first.items.length, second.items.length)
+            return self._outer_items(merged(first.items, second.items, length))
+        shapes = [
+            _shape_of(fact) if fact.padded is None else fact.padded for fact in (first, second)
+        ]
+        self._require_one_type(first, second, "from one branch to the other")
+        rank = max(map(len, shapes))
+        padded = [(*[1] * (rank - len(shape)), *shape) for shape in shapes]
+        shape = tuple(map(self._either_size, *padded))
+        if first.padded is None and second.padded is None and padded == shapes:
+            return Fact(first.dtype, shape)
+        return Fact(first.dtype, padded=shape)
+
+    def _either_size(self, if_true: Dim, if_false: Dim) -> Dim:
+        compared, when_true = compared_sizes(self.op), if_false
+        if compared and isinstance(compared[1], int) and if_true != if_false:
+            when_true = substitute(if_false, {str(compared[0]): compared[1]})
+            when_true = compared[1] if if_false == compared[0] else when_true
+        return if_false if if_true == when_true and self._is_outer(if_false) else self.op.fresh()
 
     def _loop(self) -> list[Fact]:
         op, declared = self.op, self._body(len(self.op.facts)).inputs
@@ -119,6 +151,9 @@ class ControlFlow:
         changing = self.inference.changing_axes.setdefault(key, set())
         state = []
         for place, position in enumerate(carried):
+            if items := op.fact(position).items:
+                state.append(Fact(items=replace(items, length=op.fresh())))
+                continue
             dims = enumerate(op.shape(position))
             shape = tuple(op.fresh() if (place, axis) in changing else dim for axis, dim in dims)
             state.append(Fact(op.fact(position).dtype, shape))
@@ -126,20 +161,24 @@ class ControlFlow:
             trial = body.clone(allow_outer_scope_values=True)
             for value, fact in zip(trial.inputs, [*before, *state, *after], strict=True):
                 self.inference.record(value, fact)
-            self.simplify(trial)
+            try:
+                self.simplify(trial)
+            except NodeError:
+                detach(trial)
+                raise
             outputs = [fact_of(value) for value in trial.outputs[first_output:]]
-            shapes = [fact.shape for fact in state]
+            assumed = [(fact.shape, fact.items) for fact in state]
             try:
                 state = list(map(self._widened, state, outputs))
             except Unsupported:
                 self._adopt(trial)  # so that its own unsupported nodes can be named
                 raise
-            if shapes == [fact.shape for fact in state]:
+            if assumed == [(fact.shape, fact.items) for fact in state]:
                 self._adopt(trial)
                 return list(map(self._seen_from_outside, state)), outputs[len(state) :]
             detach(trial)
             for place, fact in enumerate(state):
-                dims = enumerate(_shape_of(fact))
+                dims = enumerate(fact.shape or ())
                 changing.update((place, axis) for axis, dim in dims if not self._is_outer(dim))
 
     def _adopt(self, body: onnx_ir.Graph) -> None:
@@ -147,11 +186,26 @@ class ControlFlow:
         self.op.node.attributes["body"] = onnx_ir.AttrGraph("body", body)
 
     def _widened(self, assumed: Fact, found: Fact) -> Fact:
-        dims = self._paired_dims(assumed, found, "from one iteration to the next")
+        if assumed.items and found.items:
+            return self._outer_items(merged(assumed.items, found.items, assumed.items.length))
+        first, second = _shape_of(assumed), found.shape if found.padded else _shape_of(found)
+        self._require_one_type(assumed, found, "from one iteration to the next")
+        if second is None or len(first) != len(second):
+            raise Unsupported("a value's rank changes from one iteration to the next")
+        dims = zip(first, second, strict=True)
         shape = (a if a == b or not self._is_outer(a) else self.op.fresh() for a, b in dims)
         return Fact(assumed.dtype, tuple(shape))
 
+    def _outer_items(self, items: Items) -> Fact:
+        """Tensors whose size is computed in a body may each have another."""
+        shape = items.shape and tuple(
+            size if size is not None and self._is_outer(size) else None for size in items.shape
+        )
+        return Fact(items=replace(items, shape=shape))
+
     def _seen_from_outside(self, fact: Fact) -> Fact:
+        if fact.items:
+            return Fact(items=replace(fact.items, length=self.op.fresh()))
         shape = (dim if self._is_outer(dim) else self.op.fresh() for dim in _shape_of(fact))
         return Fact(fact.dtype, tuple(shape))
 
@@ -160,13 +214,9 @@ class ControlFlow:
         shape.insert(self.op.axis(axis, len(shape) + 1), count)
         return Fact(element.dtype, tuple(shape))
 
-    def _paired_dims(self, a: Fact, b: Fact, where: str) -> list[tuple[Dim, Dim]]:
-        first, second = _shape_of(a), _shape_of(b)
+    def _require_one_type(self, a: Fact, b: Fact, where: str) -> None:
         if a.dtype != b.dtype:
             raise self.op.error(f"a value's type changes {where}: {a.dtype} and {b.dtype}")
-        if len(first) != len(second):
-            raise Unsupported(f"a value's rank changes {where}")
-        return list(zip(first, second, strict=True))
 
 
 def _shape_of(fact: Fact) -> Shape:

@@ -34,6 +34,15 @@ class UnknownInput(Unsupported):
     """The cause may lie in an earlier node."""
 
 
+@dataclass(frozen=True)
+class Items:
+    """The tensors of a sequence. Until it has held one, they have no type and no shape."""
+
+    dtype: onnx_ir.DataType | None
+    shape: tuple[Dim | None, ...] | None  # None on an axis where they may differ
+    length: Dim
+
+
 @dataclass(eq=False)
 class Fact:
     dtype: onnx_ir.DataType | None = None
@@ -43,6 +52,9 @@ class Fact:
     # For integers that are read at run time to make a size. Symbols are never negative, so each
     # element is the difference of two: max(x, 0) and max(-x, 0).
     parts: list[tuple[Expr, Expr]] = field(default_factory=list)
+    items: Items | None = None  # of a sequence, which has no type and no shape
+    # Of an If's result whose rank varies, in place of a shape: with leading 1s up to its highest.
+    padded: Shape | None = None
 
     @property
     def size(self) -> int | None:

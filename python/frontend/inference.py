@@ -28,6 +28,7 @@ from kpad.frontend.functions import body_of, schema_of, type_proto
 from kpad.frontend.graphs import first_line, subgraphs
 from kpad.frontend.least_sizes import LeastSize, least_sizes_of
 from kpad.frontend.limits import MAX_ELEMENTS, MAX_RANK
+from kpad.frontend.sequences import SEQUENCE_RULES
 from kpad.frontend.shapes import RESULT_TYPES, RULES
 from kpad.frontend.storage import constant_node_tensor
 from kpad.frontend.ties import declared_names, input_classes, ties_in
@@ -66,6 +67,7 @@ class Inference:
         self._dims: dict[str, Dim] = {}
         self._known: dict[Hashable, list[Fact]] = {}  # repeated layers are inferred once
         self.changing_axes: dict[Hashable, set[tuple[int, int]]] = {}  # of each loop's state
+        self.copied_nodes = 0  # into branches
         self._input_sizes: dict[str, Dim] = {}  # for each dynamic axis, by its own symbol
         names, leaders = declared_names(model.graph), input_classes(model).leaders
         for position, value in enumerate(model.graph.inputs):
@@ -140,6 +142,10 @@ class Inference:
         node = op.node
         if node.op_identifier() == ("", "Constant", ""):
             return [constant_fact(constant_node_tensor(node))]
+        if op.kind in SEQUENCE_RULES:
+            return [SEQUENCE_RULES[op.kind](op)]
+        if op.kind == "Identity" and op.fact(0).items:
+            return [op.fact(0)]
         forget_long_sizes(node)
         outputs = tuple(bool(value.name) for value in node.outputs)
         key = (node.op_identifier(), attribute_key(node), outputs, *map(_fact_key, op.facts))
@@ -152,7 +158,7 @@ class Inference:
             if next(self._counter) == before + 1 and is_general:
                 self._known[key] = typed
         results = [Fact(fact.dtype, fact.shape) for fact in typed]
-        return results if node.domain else fold(op, results, self._model.opset_imports[""])
+        return results if node.domain else fold(op, results)
 
     def _types(self, op: Op) -> list[Fact]:
         node = op.node

@@ -8,6 +8,7 @@ from kpad.errors import Error
 
 MAX_NODES = 1_000_000  # with bodies, and with functions inlined
 MAX_NESTING = 16  # of If, Loop and Scan
+MAX_COPIED_NODES = 20_000  # into branches whose results differ in rank
 MAX_OPERANDS = 1 << 15  # inputs or outputs of one node; onnx-ir copies them all at each edit
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48  # of any one tensor; keeps byte offsets far inside 64 bits

@@ -1,12 +1,15 @@
 """Shape inference, constant folding, and the removal of repeated and dead nodes, in one sweep."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 
 import numpy as np
 import onnx_ir
 
+from kpad.errors import Error
 from kpad.frontend import geometry
 from kpad.frontend.appends import stack_one_list
+from kpad.frontend.branches import branches_of, condition_key, returns_containers
 from kpad.frontend.constants import add_initializer, is_constant
 from kpad.frontend.control_flow import CONTROL_FLOW, ControlFlow
 from kpad.frontend.definitions import DEFINITIONS, apply_definition
@@ -22,10 +25,21 @@ from kpad.frontend.facts import (
 )
 from kpad.frontend.folding import NONDETERMINISTIC
 from kpad.frontend.functions import body_of, splice
-from kpad.frontend.graphs import Names, is_used, redirect_uses, remove_node, replace_outputs
+from kpad.frontend.graphs import (
+    Names,
+    describe,
+    is_used,
+    redirect_uses,
+    remove_node,
+    replace_outputs,
+    subgraphs,
+)
 from kpad.frontend.inference import Inference, attribute_key, tensor_key
 from kpad.frontend.least_sizes import raise_least_sizes
-from kpad.frontend.ties import add_ties, tie_dims, ties_in
+from kpad.frontend.limits import MAX_COPIED_NODES, MAX_NESTING
+from kpad.frontend.ranks import branch_on_sizes, move_into_branches, next_readers
+from kpad.frontend.sequences import SEQUENCE_RULES
+from kpad.frontend.ties import add_ties, are_ranks_trusted, tie_dims, ties_in
 from kpad.symbolic import product
 
 _SHAPE_ONLY = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile")
@@ -37,7 +51,7 @@ def simplify(model: onnx_ir.Model, expand: Callable[[Op], bool] = lambda op: Fal
     A node for which `expand` holds is replaced by its definition in other ops, if it has one.
     """
     while True:
-        _Sweep(model, model.graph, expand, Inference(model), Names(model.graph)).run()
+        _Sweep(model, model.graph, expand, Inference(model), Names(model.graph), {}).run()
         if not tie_dims(model) and not raise_least_sizes(model.graph):
             return
 
@@ -59,7 +73,9 @@ class _Sweep:
         expand: Callable[[Op], bool],
         inference: Inference,
         names: Names,
+        decided: Mapping[Hashable, bool],
     ) -> None:
+        self._decided = decided  # the conditions of the Ifs around the graph
         self._model = model
         self._graph = graph
         self._expand = expand
@@ -92,23 +108,19 @@ class _Sweep:
 
     def _rewrite(self, node: onnx_ir.Node) -> None:
         op = self._inference.op(node)
-        if op.kind in DEFINITIONS:
-            apply_definition(op, self._names)
+        if op.kind in DEFINITIONS and self._define(op):
+            return
+        splits = op.kind == "Squeeze" and not are_ranks_trusted(self._model)
+        if splits and branch_on_sizes(op, self._names):
             return
         if op.kind == "CastLike" and (dtype := op.fact(1).dtype):
             node.op_type = "Cast"
             node.resize_inputs(1)
             node.attributes["to"] = onnx_ir.AttrInt64("to", dtype)
             op = self._inference.op(node)
-        if op.kind == "If" and op.fact(0).tensor is not None:
-            self._splice(node, op.attr("then_branch" if op.array(0).all() else "else_branch"))
+        facts = self._control_flow(op) if op.kind in CONTROL_FLOW else self._inference.infer(op)
+        if facts is None:
             return
-        if op.kind == "Loop" and stack_one_list(node, self._names):
-            return
-        if op.kind in CONTROL_FLOW:
-            facts = ControlFlow(op, self._inference, self._simplify_body).results()
-        else:
-            facts = self._inference.infer(op)
         for value, fact in zip(node.outputs, facts, strict=True):
             self._inference.record(value, fact)
         if op.kind == "Identity" and node.outputs[0].is_graph_output():
@@ -126,9 +138,55 @@ class _Sweep:
                 self._make_target_constant(op, facts[0].shape)
             self._merge_with_twin(node)
 
-    def _simplify_body(self, body: onnx_ir.Graph) -> None:
+    def _define(self, op: Op) -> bool:
+        """False for a sequence that cannot be taken apart now, but can at run time."""
+        try:
+            apply_definition(op, self._names)
+        except Unsupported:
+            if op.kind == "SplitToSequence" or (op.kind in SEQUENCE_RULES and op.fact(0).items):
+                return False
+            raise
+        return True
+
+    def _control_flow(self, op: Op) -> list[Fact] | None:
+        """None if other nodes have taken its place."""
+        node = op.node
+        if op.kind == "If":
+            is_known = op.fact(0).tensor is not None
+            taken = op.array(0).all() if is_known else self._decided.get(condition_key(op))
+            if taken is not None:
+                self._splice(node, branches_of(op)[0 if taken else 1])
+                return None
+        try:
+            facts = ControlFlow(op, self._inference, partial(self._simplify_body, op)).results()
+        except Unsupported:
+            if op.kind == "If" and returns_containers(op) and self._move_readers(op):
+                return None
+            raise
+        results = zip(node.outputs, facts, strict=True)
+        if any(f.padded is not None and v.uses() for v, f in results) and self._move_readers(op):
+            return None
+        return None if op.kind == "Loop" and stack_one_list(node, facts, self._names) else facts
+
+    def _move_readers(self, op: Op) -> bool:
+        if not (readers := next_readers(op.node)):
+            return False
+        inside = (node for each in readers for body in subgraphs(each) for node in body.all_nodes())
+        self._inference.copied_nodes += len(readers) + sum(1 for _ in inside)
+        if self._inference.copied_nodes > MAX_COPIED_NODES or len(self._decided) > 2 * MAX_NESTING:
+            raise Error(
+                f"{describe(op.node)}: its branches give different ranks, and what follows takes "
+                f"too many copies; the limit is {MAX_COPIED_NODES} nodes"
+            )
+        move_into_branches(op.node, readers, self._names)
+        return True
+
+    def _simplify_body(self, op: Op, body: onnx_ir.Graph) -> None:
         set_renames(body, self._inference.renames(self._graph, body))
-        _Sweep(self._model, body, self._expand, self._inference, self._names).run()
+        decided = dict(self._decided)
+        if op.kind == "If":
+            decided[condition_key(op)] = body is op.attr("then_branch")
+        _Sweep(self._model, body, self._expand, self._inference, self._names, decided).run()
 
     def _splice(self, node: onnx_ir.Node, body: onnx_ir.Graph) -> None:
         if ties_in(body):

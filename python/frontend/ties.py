@@ -11,6 +11,7 @@ from itertools import product as pairs_of
 
 import onnx_ir
 
+from kpad.frontend.branches import failure_of
 from kpad.frontend.facts import Op, Unsupported, fact_of, renames_in
 from kpad.frontend.geometry import capped_at
 from kpad.frontend.graphs import kind_of, subgraphs
@@ -34,11 +35,16 @@ _PRODUCTS = ("Attention", "Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RN
 
 def trust_shapes(model: onnx_ir.Model) -> None:
     """From now on dims of one name must agree, and a Squeeze removes no dynamic axis unasked."""
-    model.metadata_props[_TRUSTED] = "1"
+    model.metadata_props[_TRUSTED] = "names and ranks"
 
 
-def are_shapes_trusted(model: onnx_ir.Model) -> bool:
-    return _TRUSTED in model.metadata_props
+def are_ranks_trusted(model: onnx_ir.Model) -> bool:
+    return "ranks" in model.metadata_props.get(_TRUSTED, "")
+
+
+def _names_are_ties(model: onnx_ir.Model) -> bool:
+    """A graph with ties of its own has the property only for the file that it may become."""
+    return _TRUSTED in model.metadata_props and not ties_in(model.graph)
 
 
 def declared_names(graph: onnx_ir.Graph) -> dict[str, str]:
@@ -83,7 +89,7 @@ def input_classes(model: onnx_ir.Model) -> Classes:
     names = declared_names(model.graph)
     classes = Classes(names)
     classes.join(ties_in(model.graph))
-    if are_shapes_trusted(model) and not ties_in(model.graph):
+    if _names_are_ties(model):
         first: dict[str, str] = {}
         classes.join((own, first.setdefault(name, own)) for own, name in names.items())
     return classes
@@ -113,7 +119,7 @@ def tie_dims(model: onnx_ir.Model) -> bool:
     graph, names = model.graph, declared_names(model.graph)
     if len(set(names.values())) == len(names):
         return False
-    if are_shapes_trusted(model) and not ties_in(graph):
+    if _names_are_ties(model):
         return False
     if _USED_TOGETHER not in graph.meta:
         graph.meta[_USED_TOGETHER] = _used_together(graph)
@@ -121,7 +127,7 @@ def tie_dims(model: onnx_ir.Model) -> bool:
     search = _Search(names, input_classes(model), graph.meta[_USED_TOGETHER], has_products)
     is_new = search.run(graph, is_branch=False)
     if ties_in(graph):
-        trust_shapes(model)
+        model.metadata_props[_TRUSTED] = "names"
     return is_new
 
 
@@ -214,7 +220,7 @@ def _meetings_in(
     """With those of each loop's first iteration. Collects the branches, which it leaves out."""
     for node in graph:
         if kind_of(node) == "If":
-            branches += subgraphs(node)
+            branches += (branch for branch in subgraphs(node) if not failure_of(branch))
             continue
         for body in subgraphs(node):
             yield from _meetings_in(body, {**at_first, **_starts(node, body, at_first)}, branches)

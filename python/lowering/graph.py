@@ -10,7 +10,6 @@ import onnx_ir
 from iree.compiler import ir
 from iree.compiler.dialects import func
 
-import kpad.lowering.ops  # noqa: F401
 from kpad.errors import Error
 from kpad.frontend.accuracy import avoid_roundings
 from kpad.frontend.control_flow import CONTROL_FLOW
@@ -33,10 +32,12 @@ from kpad.frontend.ties import declared_names
 from kpad.ir.ops import find_ops
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
-from kpad.lowering.known import known_tensor
+from kpad.lowering.compounds import AnyRank, Compound, Packed, for_its_heirs
+from kpad.lowering.known import known_tensor, sizes_as_tensor
+from kpad.lowering.ops.control_flow import BranchFails
 from kpad.lowering.refusals import list_refusals
-from kpad.lowering.rules import CONTAINERS, RULES, Call, is_known_kind
-from kpad.lowering.scalars import INDEX, SUPPORTED
+from kpad.lowering.rules import RULES, Call, is_known_kind
+from kpad.lowering.scalars import I64, INDEX, SUPPORTED
 from kpad.lowering.signature import ENTRY, signature_of
 from kpad.lowering.size_checks import check_sizes
 from kpad.lowering.tensors import Tensor, filled, natural, tensor_type
@@ -63,6 +64,15 @@ def lower(model: onnx_ir.Model, context: ir.Context) -> Lowered:
         simplify(model, expand=_has_no_rule)
     order_for_memory(graph)
     _check_input_types(graph)
+    while True:
+        try:
+            return _lower_simplified(model, context)
+        except BranchFails:
+            simplify(model, expand=_has_no_rule)
+
+
+def _lower_simplified(model: onnx_ir.Model, context: ir.Context) -> Lowered:
+    graph = model.graph
     with context, ir.Location.name(ENTRY):
         module = ir.Module.create()
         inputs = [_type_of(fact_of(value)) for value in graph.inputs]
@@ -134,7 +144,7 @@ class _GraphLowering:
             for position, value in enumerate(self._graph.inputs)
             for axis in range(len(value.shape or ()))
         }
-        self._tensors: ChainMap[onnx_ir.Value, Tensor] = ChainMap()
+        self._tensors: ChainMap[onnx_ir.Value, Tensor | Compound] = ChainMap()
         self._refused: dict[onnx_ir.Node, Unsupported] = {}
         self._copies: Counter[onnx_ir.Graph] = Counter()
         self._counter = itertools.count(_FIRST_OWN_SYMBOL)
@@ -158,6 +168,10 @@ class _GraphLowering:
         if self._refused:
             raise list_refusals(self._graph, self._refused)
         results = [self._result(value) for value in self._graph.outputs]
+        for value in self._graph.outputs:
+            if isinstance(whole := self.whole(value), AnyRank):
+                rank = sizes_as_tensor(self.builder, [whole.rank], I64)
+                results.append(views.arrange(self.builder, rank).value)
         self.builder.check_faults()
         return results
 
@@ -174,7 +188,9 @@ class _GraphLowering:
                 least.size, size if isinstance(size, int) else symbol(str(size)), cause
             )
 
-    def run_body(self, body: onnx_ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def run_body(
+        self, body: onnx_ir.Graph, inputs: Sequence[Tensor | Compound | None]
+    ) -> list[Tensor | Compound]:
         """An input given as None is made from its fact."""
         self._copies[body] += 1
         if self._copies[body] > _MAX_COPIES:
@@ -190,7 +206,7 @@ class _GraphLowering:
                 if given is not None:
                     self._define(value, given)
             self._lower_nodes(body)
-            return [self.tensor(value) for value in body.outputs]
+            return [self.whole(value) for value in body.outputs]
         finally:
             self._tensors, self._body, self.builder.sizes.subject = outer
 
@@ -233,19 +249,29 @@ class _GraphLowering:
     def _result(self, value: onnx_ir.Value) -> ir.Value:
         producer = value.producer()
         with ir.Location.name((producer.name if producer else value.name) or ENTRY):
+            if fact_of(value).items:
+                raise Error(f"output '{value.name}' is a sequence; kpad's models give only tensors")
             if fact_of(value).dtype not in SUPPORTED:
                 raise Error(
                     f"output '{value.name}' has the type {value.type}, which is not supported"
                 )
-            return views.arrange(self.builder, self.tensor(value)).value
+            whole = self.whole(value)
+            result = whole.padded if isinstance(whole, AnyRank) else self.tensor(value)
+            return views.arrange(self.builder, result).value
 
     def tensor(self, value: onnx_ir.Value) -> Tensor:
+        if not isinstance(whole := self.whole(value), Tensor):
+            raise Unsupported(f"its input '{value.name}' must be a tensor")
+        return whole
+
+    def whole(self, value: onnx_ir.Value) -> Tensor | Compound:
         if self._is_missing(value):
             raise _Blocked
         if value not in self._tensors:
             self._tensors[value] = known_tensor(self.builder, fact_of(value))
-        shape = fact_in(self._body, value).shape or ()
-        return views.retype(self.builder, self._tensors[value], shape)
+        if not isinstance(found := self._tensors[value], Tensor):
+            return found
+        return views.retype(self.builder, found, fact_in(self._body, value).shape or ())
 
     def _lower_node(self, node: onnx_ir.Node) -> None:
         facts = [fact_of(value) for value in node.outputs if is_used(value)]
@@ -262,8 +288,10 @@ class _GraphLowering:
             if fact.dtype not in SUPPORTED and fact.dtype is not None:
                 raise Unsupported(f"the type {fact.dtype} is not supported")
         check_sizes(sizes, op, facts)
-        results: Tensor | Sequence[Tensor]
-        if (
+        results: Tensor | Sequence[Tensor | Compound]
+        if op.kind == "Identity":
+            results = [op.whole(0)]
+        elif (
             all(fact.size == 0 and sizes.are_bound(fact.shape or ()) for fact in facts)
             and op.kind != "Reshape"
         ):
@@ -294,8 +322,13 @@ class _GraphLowering:
                 b.sizes.bind(above, number.max(0).value)
                 b.sizes.bind(below, (-number).max(0).value)
 
-    def _define(self, value: onnx_ir.Value, result: Tensor) -> None:
+    def _define(self, value: onnx_ir.Value, result: Tensor | Compound) -> None:
         shape, sizes = fact_of(value).shape, self.builder.sizes
+        if isinstance(result, Packed):
+            result = for_its_heirs(self.builder, result, value)
+        if not isinstance(result, Tensor):
+            self._tensors[value] = result
+            return
         if shape is None:
             raise Unsupported("the rank of its result is not known at compile time")
         for name, dim in zip(shape, result.shape, strict=True):
@@ -311,8 +344,8 @@ def _unknown_kinds(nodes: Iterable[onnx_ir.Node]) -> dict[onnx_ir.Node, Unsuppor
 
 
 def _unknown_kind(node: onnx_ir.Node) -> Unsupported:
-    if kind_of(node) in CONTAINERS:
-        return Unsupported("a sequence or optional must be taken apart at compile time")
+    if kind_of(node) == "Optional":
+        return Unsupported("an optional must be taken apart at compile time")
     if is_known_kind(node.domain, node.op_type):
         return Unsupported("kpad has no lowering for this op with such shapes, types or attributes")
     if node.domain or onnx.defs.has(node.op_type):

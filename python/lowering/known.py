@@ -11,6 +11,7 @@ from kpad.lowering.builder import Builder
 from kpad.lowering.scalars import SUPPORTED, Scalar
 from kpad.lowering.tensors import Tensor, Weight, filled
 from kpad.lowering.views import reshape
+from kpad.symbolic import Dim
 from kpad.weights import Array
 
 
@@ -19,7 +20,7 @@ def known_tensor(b: Builder, fact: Fact) -> Tensor:
     dtype, shape, data = fact.dtype, fact.shape, fact.tensor
     if data is None:
         assert fact.content is not None
-        return reshape(b, _sizes_as_tensor(b, fact.content, dtype), shape)
+        return reshape(b, sizes_as_tensor(b, list(fact.content.flat), dtype), shape)
     if dtype not in SUPPORTED:
         if dtype == onnx_ir.DataType.STRING or not dtype.is_integer():
             raise Unsupported(f"the type {dtype} is not supported")
@@ -41,8 +42,7 @@ def _is_uniform(array: Array) -> bool:
     return bool((bits == bits.flat[0]).all())
 
 
-def _sizes_as_tensor(b: Builder, content: Array, dtype: onnx_ir.DataType) -> Tensor:
-    dims = list(content.flat)
+def sizes_as_tensor(b: Builder, dims: Sequence[Dim], dtype: onnx_ir.DataType) -> Tensor:
     if len(set(dims)) == 1:
         return Tensor(dtype, (len(dims),), uniform=lambda: b.sizes.scalar(dims[0]).to(dtype))
 

@@ -1,6 +1,6 @@
 """Branches and loops around whole tensor ops, which the host runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -50,7 +50,7 @@ def repeat(
     if not all(b.sizes.are_bound(stack.shape) for stack in stacks):
         _measure_rows(b, iteration, count, lambda: step(list(initial))[len(initial) :], stacks)
     inside = [*inside, *stacks]
-    starts = [*initial, *(_blank(b, x) for x in stacks)]
+    starts = [*initial, *(blank(b, x) for x in stacks)]
     size = b.sizes.value
     op = scf.ForOp(size(0), size(count), size(1), _values(b, starts, inside))
     with b.scope(op.body):
@@ -64,7 +64,7 @@ def repeat(
                 results[place] = stack
                 continue
             row = views.reshape(b, row, (1, *row.shape))
-            results[place] = views.insert(b, _on_device(b, stack), row, 0, iteration)
+            results[place] = views.insert(b, on_device(b, stack), row, 0, iteration)
         values = _values(b, results[: len(inside)], inside)
     scf.YieldOp(values, ip=ir.InsertionPoint(op.body))
     return _tensors(b, op.results, after)
@@ -79,16 +79,13 @@ def _measure_rows(
 ) -> None:
     """Takes the sizes of what is stacked from the first iteration, or 0 if there is none."""
 
-    def sizes_only(shapes: Iterable[Sequence[Dim]]) -> list[Tensor]:
-        return [filled(0, INDEX, (0, *shape)) for shape in shapes]
-
     def measure() -> list[Tensor]:
         b.bind_iteration(iteration, b.sizes.value(0))
-        return sizes_only(row.shape for row in first_rows()[: len(stacks)])
+        return [sizes_only(row.shape) for row in first_rows()[: len(stacks)]]
 
     shapes = [stack.shape[1:] for stack in stacks]
-    nothing = sizes_only([size if b.sizes.are_bound([size]) else 0 for size in s] for s in shapes)
-    branch(b, b.sizes.scalar(count) > 0, [measure, lambda: nothing], sizes_only(shapes))
+    nothing = [sizes_only([size if b.sizes.are_bound([size]) else 0 for size in s]) for s in shapes]
+    branch(b, b.sizes.scalar(count) > 0, [measure, lambda: nothing], list(map(sizes_only, shapes)))
 
 
 def repeat_while(
@@ -120,17 +117,25 @@ def repeat_while(
     return Scalar(op.results[-2], INDEX), _tensors(b, list(op.results)[:-2], after)
 
 
+def sizes_only(sizes: Sequence[Dim]) -> Tensor:
+    """An empty tensor, as which sizes pass through a branch or a loop."""
+    return filled(0, INDEX, (0, *sizes))
+
+
 def read_only_element(b: Builder, x: Tensor) -> Scalar:
     return b.read(views.reshape(b, x, ()), [])
 
 
-def _on_device(b: Builder, x: Tensor) -> Tensor:
-    """Unless told where a carried tensor is, IREE copies all of it there in every iteration."""
+def on_device(b: Builder, x: Tensor) -> Tensor:
+    """Unless told where a carried tensor is, IREE copies all of it there in every iteration.
+
+    IREE updates the result in place, even if another value shares the memory.
+    """
     device = ir.Attribute.parse("#hal.device.promise<@__device_0>")
     return replace(x, value=flow.tensor_barrier(x.value, b.dynamic(x.shape), device))
 
 
-def _blank(b: Builder, like: Tensor) -> Tensor:
+def blank(b: Builder, like: Tensor) -> Tensor:
     """IREE would merge two `tensor.empty` of one shape, and then update both in the same place."""
     if 0 in like.shape:
         return like

@@ -10,6 +10,7 @@ from kpad.frontend.definitions import DEFINITIONS
 from kpad.frontend.facts import Op, Shape, Unsupported, fact_of
 from kpad.frontend.graphs import is_used
 from kpad.lowering.builder import Builder
+from kpad.lowering.compounds import Compound
 from kpad.lowering.tensors import Tensor, filled
 from kpad.symbolic import Dim
 
@@ -22,9 +23,13 @@ class Host(Protocol):
 
     def tensor(self, value: onnx_ir.Value) -> Tensor: ...
 
+    def whole(self, value: onnx_ir.Value) -> Tensor | Compound: ...
+
     def bind_parts(self, value: onnx_ir.Value) -> None: ...
 
-    def run_body(self, body: onnx_ir.Graph, inputs: Sequence[Tensor | None]) -> list[Tensor]: ...
+    def run_body(
+        self, body: onnx_ir.Graph, inputs: Sequence[Tensor | Compound | None]
+    ) -> list[Tensor | Compound]: ...
 
 
 class Call(Op):
@@ -37,6 +42,10 @@ class Call(Op):
 
     def __getitem__(self, position: int) -> Tensor:
         return self._host.tensor(self.value(position))
+
+    def whole(self, position: int) -> Tensor | Compound:
+        """An input that may be a sequence."""
+        return self._host.whole(self.value(position))
 
     def value(self, position: int) -> onnx_ir.Value:
         self.fact(position)
@@ -74,10 +83,9 @@ class Call(Op):
         return output < len(self.node.outputs) and is_used(self.node.outputs[output])
 
 
-Rule: TypeAlias = Callable[[Builder, Call], Tensor | Sequence[Tensor]]
+Rule: TypeAlias = Callable[[Builder, Call], Tensor | Sequence[Tensor | Compound]]
 RULES: dict[str, Rule] = {}
-CONTAINERS = ("Optional", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert")
-_FOLDED = ("Constant", "Shape", "Size", *CONTAINERS)
+_FOLDED = ("Constant", "Optional", "Shape", "Size")
 
 
 def lowers(*kinds: str) -> Callable[[Rule], Rule]:

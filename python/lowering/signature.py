@@ -32,7 +32,10 @@ def signature_of(model: onnx_ir.Model, weights: Weights) -> Signature:
 
     def spec(value: onnx_ir.Value) -> TensorSpec:
         fact = fact_of(value)
-        assert fact.dtype is not None and fact.shape is not None
+        assert fact.dtype is not None
+        if fact.shape is None:
+            highest = (None,) * len(fact.padded or ())
+            return TensorSpec(value.name or "", fact.dtype.numpy().name, highest, rank_varies=True)
         shape = tuple(dim if isinstance(dim, int) else names.get(str(dim)) for dim in fact.shape)
         return TensorSpec(value.name or "", fact.dtype.numpy().name, shape)
 

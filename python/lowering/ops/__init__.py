@@ -20,6 +20,7 @@ from kpad.lowering.ops import (  # noqa: F401
     resize,
     sampling,
     scatters,
+    sequences,
     signals,
     sorting,
     state,
