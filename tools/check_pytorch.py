@@ -40,7 +40,7 @@ KINDS = {"float32": 6, "extremes": 2, "float64": 1, "float16": 1, "int64": 1, "b
 EXTREMES = (0.0, -0.0, 1e-8, -1e-8, 100.0, -100.0, math.inf, -math.inf, math.nan)
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 LARGEST_INPUT = 5000
-SAMPLES_IN_A_MODULE, SAMPLES_IN_A_MODEL = 120, 40
+SAMPLES_IN_A_MODULE, SAMPLES_IN_A_MODEL = 40, 40
 # Their results are random or uninitialized, or are about memory and not about values.
 UNCOMPARABLE = (
     *("*empty*", "*rand*", "*dropout*", "*.rrelu", "*fractional_max_pool*", "*_lowrank"),

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import kpad
+from kpad.converters.pytorch import export_module
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -46,18 +47,18 @@ class Assorted(nn.Module):
             + functional.smooth_l1_loss(y, target)
             + functional.binary_cross_entropy_with_logits(y, target)
             + functional.kl_div(y.log_softmax(1), target, reduction="sum")
-            + functional.cross_entropy(y, ids[:, 0] % 8)
+            + functional.cross_entropy(y, ids[:, 0] % 8, label_smoothing=0.1)
             + functional.cosine_similarity(y, target).mean()
         )
 
 
-def test_layers_and_losses_from_the_default_exporter():
+def test_layers_and_losses_of_an_exported_module():
     torch.manual_seed(0)
     network, batch = Assorted().eval(), {0: torch.export.Dim("batch")}
     example = torch.randint(10, (3, 6)), torch.rand(3, 8)
-    program = torch.onnx.export(network, example, dynamic_shapes=[batch] * 2, optimize=False)
+    exported = export_module(network, example, dynamic_shapes=[batch] * 2)
     parameters = dict(network.named_parameters())
-    compiled = kpad.compile(kpad.grad(program.model_proto, wrt=list(parameters)))
+    compiled = kpad.compile(kpad.grad(exported, wrt=list(parameters)))
     ids, target = torch.randint(10, (5, 6)), torch.rand(5, 8)
     expected = torch.autograd.grad(network(ids, target), list(parameters.values()))
     _, *actual = compiled.run(None, {"ids": ids.numpy(), "target": target.numpy()})

@@ -70,6 +70,11 @@ def _round_to_decimals(op: Any, x: Any, *, decimals: int) -> Any:
     return result.to(x.dtype)
 
 
+@rewrites(aten.isnan.default)
+def _is_nan(op: Any, x: Any) -> Any:
+    return KEEP if x.is_floating_point() else x != x
+
+
 @rewrites(aten.isinf.default, aten.isposinf.default, aten.isneginf.default)
 def _is_infinite(op: Any, x: Any) -> Any:
     """The exporter casts to float32 first, in which a large double is infinite."""

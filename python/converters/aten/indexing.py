@@ -12,6 +12,7 @@ from kpad.converters.aten.tables import (
     aten,
     exporters_translation,
     is_known,
+    prims,
     rewrites,
     translates,
 )
@@ -23,6 +24,26 @@ from kpad.frontend.notes import NO_GRADIENT, ROW_WITHOUT_GRADIENT
 def _reshape(x: Any, shape: Any) -> Any:
     """A size of 0 is 0, and not the size that the axis had."""
     return exporters_translation(aten.view.default)(x, shape)
+
+
+# PyTorch's decompositions make these three views, which the exporter could not trace again.
+@rewrites(prims.broadcast_in_dim.default)
+def _broadcast_in_dim(op: Any, x: Any, shape: Any, dims: Any) -> Any:
+    for axis in range(len(shape)):
+        x = x if axis in dims else x.unsqueeze(axis)
+    return x.expand(shape)
+
+
+@rewrites(prims.squeeze.default)
+def _squeeze_all(op: Any, x: Any, dims: Any) -> Any:
+    for axis in sorted(dims, reverse=True):
+        x = x.squeeze(axis)
+    return aten.alias(x)
+
+
+@rewrites(prims.transpose.default)
+def _transpose(op: Any, x: Any, order: Any) -> Any:
+    return x.permute(order)
 
 
 @rewrites(aten.copy.default)

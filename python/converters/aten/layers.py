@@ -122,11 +122,31 @@ def _antialias(op: Any, x: Any, output_size: Any, align_corners: bool, *scales: 
     return KEEP
 
 
-@rewrites(aten.native_batch_norm.default, aten._native_batch_norm_legit_functional.default)
+@rewrites(aten._native_batch_norm_legit_functional.default)
 def _batch_norm(op: Any, x: Any, *rest: Any) -> Any:
     """The exporter writes the inference form even in training."""
     is_training = rest[4]
-    return decomposed(op, x, *rest) if is_training else KEEP
+    return decomposed(op, x, *rest) if is_training or x.dtype == torch.float64 else KEEP
+
+
+@rewrites(aten.native_batch_norm.default)
+def _native_batch_norm(
+    op: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, *rest: Any
+) -> Any:
+    if training:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, *rest)
+    y = aten._native_batch_norm_legit_no_training(x, weight, bias, mean, variance, *rest)[0]
+    return y, x.new_zeros(0), x.new_zeros(0)
+
+
+@rewrites(aten._native_batch_norm_legit_no_training.default)
+def _batch_norm_of_doubles(
+    op: Any, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, momentum: Any, eps: Any
+) -> Any:
+    if x.dtype != torch.float64:
+        return KEEP
+    functional_form = aten._native_batch_norm_legit_functional.default
+    return functional_form(x, weight, bias, mean, variance, False, momentum, eps)[:3]
 
 
 @rewrites(aten.elu.default)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kpad.converters.aten.tables import KEEP, aten, decomposed, rewrites
+from kpad.converters.aten.tables import KEEP, aten, decomposed, prims, rewrites
 
 
 @rewrites(
@@ -47,6 +47,13 @@ def _all(op: Any, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return holds.to(torch.uint8 if x.dtype == torch.uint8 else torch.bool)
 
 
+@rewrites(aten.amax.default, aten.amin.default)
+def _extreme(op: Any, x: Any, dim: Any = (), keepdim: bool = False) -> Any:
+    if x.dim() == 0:
+        return x.clone()
+    return KEEP if dim else op(x, list(range(x.dim())), keepdim)
+
+
 @rewrites(aten.argmax.default, aten.argmin.default)
 def _position_in_all(op: Any, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return op(x).reshape([1] * x.dim()) if dim is None and keepdim else KEEP
@@ -64,7 +71,7 @@ def _vector_norm(
     return KEEP if is_right else decomposed(op, x, ord, dim, keepdim, dtype=dtype)
 
 
-@rewrites(torch.ops.prims.var.default)
+@rewrites(prims.var.default)
 def _variance(op: Any, x: Any, dims: Any, correction: Any = 1, **named: Any) -> Any:
     dims = dims or list(range(x.dim()))
     count: Any = 1

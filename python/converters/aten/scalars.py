@@ -186,7 +186,6 @@ def _factor_of_halves(op: Any, x: Any, y: Any) -> Any:
 
 
 @rewrites(
-    aten._native_batch_norm_legit_no_training.default,
     aten._native_batch_norm_legit.no_stats,
     aten.addcdiv.default,
     aten.addcmul.default,
@@ -201,7 +200,6 @@ def _factor_of_halves(op: Any, x: Any, y: Any) -> Any:
     aten.layer_norm.default,
     aten.leaky_relu.default,
     aten.lerp.Scalar,
-    aten.native_batch_norm.default,
     aten.native_group_norm.default,
     aten.native_layer_norm.default,
     aten.rad2deg.default,

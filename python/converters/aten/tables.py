@@ -9,7 +9,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.onnx._internal.exporter import _decomp, _registration
 
-aten = torch.ops.aten
+aten, prims = torch.ops.aten, torch.ops.prims
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 KEEP: Any = NotImplemented  # what a rewrite returns where the exporter is right
