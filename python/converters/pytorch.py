@@ -40,7 +40,14 @@ def export_module(
     positional, named = _arguments(module, examples)
     try:
         with torch.no_grad(), _silence():
-            traced = torch.export.export(module, positional, named, dynamic_shapes=dynamic_shapes)
+            traced = torch.export.export(
+                module,
+                positional,
+                named,
+                dynamic_shapes=dynamic_shapes,
+                # What tracing assumed of the sizes then stays in the graph, as assertions.
+                prefer_deferred_runtime_asserts_over_guards=not is_guarded,
+            )
             program = aten.functionalize(traced)
             changed = [
                 *program.graph_signature.buffers_to_mutate.values(),

@@ -34,7 +34,9 @@ def as_module(function, *examples, dynamic=None):
 
 
 def as_backend(function, *examples):
-    return torch.no_grad()(torch.compile(function, backend="kpad", fullgraph=True, options={"threads": 1}))
+    return torch.no_grad()(
+        torch.compile(function, backend="kpad", fullgraph=True, options={"threads": 1})
+    )
 
 
 both_ways = pytest.mark.parametrize("compiled", [as_module, as_backend])
@@ -124,7 +126,7 @@ def test_numbers_beside_doubles(compiled):
 
 def test_arithmetic_on_a_dynamic_size_is_pythons():
     def function(x):
-        return [x[: int(x.shape[0] * 0.7)].sum() * (1 / x.shape[0]) + (3 - x.shape[0]) // 4]
+        return [x[: math.floor(x.shape[0] * 0.7)].sum() * (1 / x.shape[0]) + (3 - x.shape[0]) // 4]
 
     x = torch.randn(90, dtype=torch.float64)
     compiled = as_module(function, x[:20], dynamic=({0: torch.export.Dim.DYNAMIC},))
@@ -136,7 +138,7 @@ def attentions(q, k, visible):
     bias = torch.where(visible, k[0, 0, :, 0], -INF)
     return {
         "bool": attention(q, k, k, visible, enable_gqa=True),
-        "float": attention(q, k, k + 1, bias, scale=-0.5, enable_gqa=True),
+        "float": attention(q + 1, k, k + 1, bias, scale=-0.5, enable_gqa=True),
         "causal": attention(q[0], k[0, :1], k[0, :1], is_causal=True),
     }
 
@@ -196,15 +198,16 @@ def test_an_assertion_fails_the_call(compiled):
 def test_checks_of_values_and_sizes_fail_the_call():
     def function(x, count):
         torch._check(count.item() >= 3)
-        return [x * 2 if x.shape[0] > 4 else x]
+        return [x * 2 if x.shape[0] > 4 and x.shape[0] % 3 else x]
 
     dynamic = ({0: torch.export.Dim.AUTO}, None)
-    checked = as_module(function, torch.ones(6), torch.tensor(3), dynamic=dynamic)
+    checked = as_module(function, torch.ones(7), torch.tensor(3), dynamic=dynamic)
     assert checked(torch.ones(5), torch.tensor(4))[0].tolist() == [2] * 5
     with pytest.raises(kpad.Error, match=">= 3"):
         checked(torch.ones(5), torch.tensor(2))
-    with pytest.raises(kpad.Error, match="sizes from 5"):
-        checked(torch.ones(4), torch.tensor(4))
+    for size in (4, 6):
+        with pytest.raises(kpad.Error, match="assertion"):
+            checked(torch.ones(size), torch.tensor(4))
 
 
 def test_what_has_no_right_translation_is_refused():

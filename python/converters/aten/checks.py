@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir
 import torch
 from onnx_ir import DataType
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from kpad.converters.aten.scalars import ops
 from kpad.converters.aten.tables import aten, graphs_of, translates
@@ -47,6 +48,8 @@ def keep_assertions(program: Any) -> None:
         result = original
         for node in [node for node in graph.nodes if node.target in assertions]:
             holds, message = (*node.args, "it must hold")[:2]
+            if _is_about_one(holds):
+                continue
             checked = torch.ops.kpad.checked
             op = checked.default if node.target in _TENSOR_ASSERTIONS else checked.scalar
             with graph.inserting_before(output):
@@ -59,6 +62,14 @@ def keep_assertions(program: Any) -> None:
             for spec in program.graph_signature.output_specs:
                 if spec.arg.name == original.name:
                     spec.arg = type(spec.arg)(result.name)
+
+
+def _is_about_one(holds: Any) -> bool:
+    """Tracing assumes that sizes which it derives are not 1, only to settle their strides."""
+    condition = getattr(holds, "meta", {}).get("val")
+    if not isinstance(condition, torch.SymBool) or has_free_unbacked_symbols(condition):
+        return False
+    return getattr(condition.node.expr, "rel_op", "") == "!=" and 1 in condition.node.expr.args
 
 
 def check_ranges(program: Any, graph: onnx_ir.Graph) -> None:
