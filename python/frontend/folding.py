@@ -35,7 +35,7 @@ NONDETERMINISTIC = frozenset(
 _RESHAPES = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def fold(op: Op, results: list[Fact], opset: int = 0) -> list[Fact]:
+def fold(op: Op, results: list[Fact]) -> list[Fact]:
     """`results`, with constants or contents where the inputs decide them."""
     given = [fact for fact in op.facts if fact is not None]
     if op.kind in ("Shape", "Size") and given[0].shape is not None:

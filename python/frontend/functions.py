@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 import onnx_ir
 
-from kpad.frontend.facts import Op, Unsupported, fact_of
+from kpad.frontend.facts import Fact, Op, Unsupported, fact_of
 from kpad.frontend.graphs import Names, redirect_uses, replace_outputs
 from kpad.frontend.nodes import NARROW_FLOATS
 from kpad.frontend.reader import inline_functions
@@ -87,11 +87,8 @@ def _standard_function(
     """`schema` is untyped because ONNX's stubs leave out most of the function interface."""
     fixed = [v for v in schema.function_opset_versions if v <= opset]
     varying = [v for v in schema.context_dependent_function_opset_versions if v <= opset]
-    if varying and all(fact is None or fact.dtype is not None for fact in op.facts):
-        types = [
-            onnx.TypeProto() if fact is None else type_proto(fact.dtype, _plain(fact.shape))
-            for fact in op.facts
-        ]
+    if varying and all(fact is None or fact.dtype is not None or fact.items for fact in op.facts):
+        types = [_type_of(fact) for fact in op.facts]
         for position in widened:
             types[position].tensor_type.elem_type = onnx.TensorProto.FLOAT
         data = schema.get_context_dependent_function_with_opset_version(
@@ -113,6 +110,14 @@ def _standard_function(
             proto.node.append(onnx.helper.make_node("Constant", [], [f"_{position}"], value_int=0))
             proto.output[position] = f"_{position}"
     return onnx_ir.serde.deserialize_function(proto)
+
+
+def _type_of(fact: Fact | None) -> onnx.TypeProto:
+    if fact is None:
+        return onnx.TypeProto()
+    if fact.items:
+        return onnx.helper.make_sequence_type_proto(type_proto(fact.items.dtype, None))
+    return type_proto(fact.dtype, _plain(fact.shape))
 
 
 def _with_plain_names(node: onnx_ir.Node) -> onnx.NodeProto:

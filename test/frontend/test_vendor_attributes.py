@@ -125,3 +125,10 @@ def test_ties_with_an_odd_zero_point(dtype):
         y6 = ms.QLinearLeakyRelu <alpha = 0.5> (x, 0.25, p, 0.5, p)
         y7 = ms.QLinearSoftmax <opset = 13> (x, 0.03, p, 0.013, p) }}""")
     simplified(model, p=np.array(3, dtype))
+
+
+def test_codes_of_16_bits():
+    model = vendor("""float[N,9] x, int16 p, uint16 q { a = ms.QuantizeLinear(x, 1e-4, p)
+        b = ms.QuantizeLinear(x, 1e-4, q) y = ms.DequantizeLinear(a, 0.1, p)
+        z = ms.DequantizeLinear(b, 0.1, q) }""")
+    check(model, {"p": -7, "q": 30000}, tolerance=1e-7)

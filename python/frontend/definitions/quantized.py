@@ -10,6 +10,8 @@ from kpad.frontend.definitions.builder import Definition, computes, defines
 from kpad.frontend.definitions.contrib import embed_and_normalize
 from kpad.frontend.facts import Unsupported
 
+_SHORTS = (DataType.INT16, DataType.UINT16)  # the standard ops take them only from opset 21
+
 
 def _scaled(g: Definition, total: Value, scale: Value) -> Value:
     return g.Mul(g.CastLike(total, scale), scale)
@@ -31,9 +33,24 @@ def _shifted_and_rounded(g: Definition, x: Value, scale: int) -> Value:
     return g.QuantizeLinear(steps, 1.0, g.CastLike(g.Constant(value_int=0), g[0]))
 
 
-@defines("QuantizeLinear", "DequantizeLinear")
-def _conversion(g: Definition) -> Value:
-    return g.node(g.op.node.op_type, [g[0], g[1], g.optional(2)], {"axis": g.attr("axis")})[0]
+@defines("QuantizeLinear")
+def _quantize(g: Definition) -> Value:
+    dtype, axis = g.op.fact(2).dtype if g.op.has(2) else None, g.attr("axis")
+    if dtype not in _SHORTS or g.op.fact(1).size != 1:
+        return g.QuantizeLinear(g[0], g[1], g.optional(2), axis=axis)
+    x, scale, zero = (g.Cast(g[position], to=DataType.FLOAT) for position in range(3))
+    codes = g.Add(g.Round(g.Div(x, g.Squeeze(scale))), g.Squeeze(zero))
+    lowest = g.constant(dtype.min, np.float32)
+    raised = g.Where(g.Greater(codes, lowest), codes, lowest)  # as NaN is
+    return g.Cast(g.Min(raised, float(dtype.max)), to=dtype)
+
+
+@defines("DequantizeLinear")
+def _dequantize(g: Definition) -> Value:
+    codes, zero = g[0], g.optional(2)
+    if g.op.fact(0).dtype in _SHORTS:
+        codes, zero = g.Cast(codes, to=DataType.INT32), zero and g.Cast(zero, to=DataType.INT32)
+    return g.DequantizeLinear(codes, g[1], zero, axis=g.attr("axis"))
 
 
 @defines("DynamicQuantizeMatMul")

@@ -161,7 +161,7 @@ def _cast(op: Op, x: Array) -> Any:
 
 @evaluates("QuantizeLinear", widens=False)
 def _quantize(op: Op, x: Array, scale: Array, zero: Array | None = None) -> Any:
-    def spread(values: Array) -> Array:
+    def spread(values: Array) -> Any:
         if values.size == 1:
             return values.reshape(())
         axis = op.axis(op.attr("axis", 1))

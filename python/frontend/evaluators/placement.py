@@ -86,7 +86,7 @@ def _compress(op: Op, x: Array, condition: Array) -> Any:
 
 
 def _along_axis(op: Op, indices: Array) -> tuple[Array, ...]:
-    places = list(np.indices(indices.shape, sparse=True))
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
     places[op.axis(op.attr("axis", 0))] = indices
     return tuple(places)
 
