@@ -6,6 +6,7 @@ from onnx_text import check, inputs_for, parse
 from support import assert_close, needs_device, run_onnxruntime
 
 import kpad
+from kpad.api import compile_artifact
 from kpad.passes.avoid_doubles import AvoidDoubles
 from kpad.passes.base import Compilation
 from kpad.passes.block_dynamic_dims import BlockDynamicDims
@@ -83,6 +84,11 @@ def test_scans_and_sorts_on_vulkan():
         big = Mul(i, -5000000000) d = CumSum(big, 0) }"""
     )
     check(model, {"N": 3}, {"N": 70}, target="vulkan")
+
+
+def test_a_mean_of_int32_compiles_for_vulkan():
+    model = parse("int32[N,S] x { y = ReduceMean(x, [1]) }")
+    assert compile_artifact(model, target="vulkan").driver == "vulkan"
 
 
 def test_other_doubles_are_refused_by_name():

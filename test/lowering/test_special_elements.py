@@ -86,7 +86,8 @@ def test_functions_of_one_float(name):
     x = special(name)
     exact, ulps = x.astype("f8"), {"float": 8, "double": 8}.get(name, 1)
     expected = {call: (f(exact),) for call, f in EXACT.items()}
-    expected |= {call: (f(exact), ulps) for call, f in CLOSE.items()}
+    slack = 1e-36 if name == "bfloat16" else 0  # IREE's exp, which it takes, has no subnormals
+    expected |= {call: (f(exact), ulps, slack) for call, f in CLOSE.items()}
     expected |= {call: (f(exact), ulps, 1e-6) for call, f in SHIFTED.items()}
     assert_all_fit(run_each(expected, x=x), expected, x)
 

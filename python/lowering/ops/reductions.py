@@ -85,20 +85,30 @@ def _any_mean(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     """That of integers is exact before it is truncated, even where their sum would overflow."""
     if is_float(x.dtype):
         return mean(b, x, axes)
-    if x.dtype.bitwidth < 64:
-        return mean(b, b.cast(x, I64), axes)
+    terms = product(x.shape[axis] for axis in axes)
 
-    def divided(high: Scalar, low: Scalar) -> Scalar:
+    def by_bits(total: Scalar) -> Scalar:
+        """A long division, since Vulkan and Metal cannot divide 64 bits."""
+        count, rest, size = b.sizes.scalar(terms).max(1).to(I64), abs(total), total.like(0)
+        for bit in reversed(range(x.dtype.bitwidth)):
+            fits = rest >> bit >= count
+            rest = fits.select(rest - (count << bit), rest)
+            size = fits.select(size | 1 << bit, size)
+        return (total < 0).select(-size, size)
+
+    def by_halves(high: Scalar, low: Scalar) -> Scalar:
         """A long division, in digits of 32 bits."""
-        count = b.sizes.scalar(product(x.shape[axis] for axis in axes)).max(1).to(x.dtype)
+        count = b.sizes.scalar(terms).max(1).to(x.dtype)
         high = high + (low >> 32)
         carried = f.modulo(high, count)
         rest = (carried << 32) + (low & _LOW_HALF)
         floor = (((high - carried) / count) << 32) + rest / count
         return ((floor < 0) & (rest % count).differs(0)).select(floor + 1, floor)
 
+    if x.dtype.bitwidth < 64:
+        return b.map(by_bits, sum_of(b, b.cast(x, I64), axes), dtype=x.dtype)
     high, low = sum_of(b, x, axes, lambda e: e >> 32), sum_of(b, x, axes, lambda e: e & _LOW_HALF)
-    return b.map(divided, high, low)
+    return b.map(by_halves, high, low)
 
 
 def largest(b: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
