@@ -17,8 +17,9 @@ from kpad.frontend.facts import (
     constant_fact,
     fact_of,
 )
-from kpad.frontend.graphs import NodeError, detach
+from kpad.frontend.graphs import NodeError, describe, detach
 from kpad.frontend.inference import Inference
+from kpad.frontend.ranks import RankDependsOn, outer_test, require_rank
 from kpad.frontend.sequences import merged
 from kpad.symbolic import Dim, maximum, substitute
 
@@ -158,28 +159,52 @@ class ControlFlow:
             shape = tuple(op.fresh() if (place, axis) in changing else dim for axis, dim in dims)
             state.append(Fact(op.fact(position).dtype, shape))
         while True:
-            trial = body.clone(allow_outer_scope_values=True)
-            for value, fact in zip(trial.inputs, [*before, *state, *after], strict=True):
-                self.inference.record(value, fact)
-            try:
-                self.simplify(trial)
-            except NodeError:
-                detach(trial)
-                raise
+            trial = self._trial(before, state, after, first_output)
             outputs = [fact_of(value) for value in trial.outputs[first_output:]]
-            assumed = [(fact.shape, fact.items) for fact in state]
             try:
-                state = list(map(self._widened, state, outputs))
+                widened = list(map(self._widened, state, outputs))
             except Unsupported:
-                self._adopt(trial)  # so that its own unsupported nodes can be named
-                raise
-            if assumed == [(fact.shape, fact.items) for fact in state]:
+                # The body stays, so that its own unsupported nodes can be named, or defined later.
+                widened = list(map(self._unassuming, state))
+                if _sizes(widened) == _sizes(state):
+                    self._adopt(trial)
+                    raise
+            if _sizes(widened) == _sizes(state):
                 self._adopt(trial)
                 return list(map(self._seen_from_outside, state)), outputs[len(state) :]
             detach(trial)
+            state = widened
             for place, fact in enumerate(state):
                 dims = enumerate(fact.shape or ())
                 changing.update((place, axis) for axis, dim in dims if not self._is_outer(dim))
+
+    def _trial(
+        self, before: list[Fact], state: list[Fact], after: list[Fact], first_output: int
+    ) -> onnx_ir.Graph:
+        """A simplified copy of the body, each of whose results has one rank."""
+        trial: onnx_ir.Graph = self.op.attr("body").clone(allow_outer_scope_values=True)
+        for value, fact in zip(trial.inputs, [*before, *state, *after], strict=True):
+            self.inference.record(value, fact)
+        try:
+            self.simplify(trial)
+            if varying := [v for v in trial.outputs if fact_of(v).padded is not None]:
+                if test := outer_test(self.op, varying):
+                    raise RankDependsOn(*test)
+                carried = dict(zip(trial.outputs[first_output:], state, strict=False))
+                for value in varying:
+                    shape = carried[value].shape if value in carried else fact_of(value).padded
+                    require_rank(value, len(shape or ()), describe(self.op.node))
+                self.simplify(trial)
+        except (NodeError, RankDependsOn):
+            detach(trial)
+            raise
+        return trial
+
+    def _unassuming(self, fact: Fact) -> Fact:
+        if fact.shape is None:
+            return Fact()
+        shape = (self.op.fresh() if self._is_outer(dim) else dim for dim in fact.shape)
+        return Fact(fact.dtype, tuple(shape))
 
     def _adopt(self, body: onnx_ir.Graph) -> None:
         detach(self.op.attr("body"))
@@ -188,9 +213,9 @@ class ControlFlow:
     def _widened(self, assumed: Fact, found: Fact) -> Fact:
         if assumed.items and found.items:
             return self._outer_items(merged(assumed.items, found.items, assumed.items.length))
-        first, second = _shape_of(assumed), found.shape if found.padded else _shape_of(found)
+        first, second = _shape_of(assumed), _shape_of(found)
         self._require_one_type(assumed, found, "from one iteration to the next")
-        if second is None or len(first) != len(second):
+        if len(first) != len(second):
             raise Unsupported("a value's rank changes from one iteration to the next")
         dims = zip(first, second, strict=True)
         shape = (a if a == b or not self._is_outer(a) else self.op.fresh() for a, b in dims)
@@ -217,6 +242,10 @@ class ControlFlow:
     def _require_one_type(self, a: Fact, b: Fact, where: str) -> None:
         if a.dtype != b.dtype:
             raise self.op.error(f"a value's type changes {where}: {a.dtype} and {b.dtype}")
+
+
+def _sizes(state: Sequence[Fact]) -> list[tuple[Shape | None, Items | None]]:
+    return [(fact.shape, fact.items) for fact in state]
 
 
 def _shape_of(fact: Fact) -> Shape:

@@ -1,7 +1,8 @@
 """Values whose rank only run time tells.
 
 Each comes from an If. The nodes that read it are copied into both branches, where its rank is
-known, until the branches' results agree again or are the model's outputs.
+known, until the branches' results agree again or are the model's outputs. A loop whose body
+returns such a value is copied into the branches of the same test, if that can be made before it.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from itertools import dropwhile, islice
 import onnx_ir
 from onnx_ir import Value
 
-from kpad.frontend.facts import Op
+from kpad.frontend.branches import compared_sizes, failure_of, set_failure
+from kpad.frontend.facts import Op, fact_in, fact_of
 from kpad.frontend.graphs import (
     Names,
     kind_of,
@@ -25,6 +27,14 @@ from kpad.symbolic import Dim, is_at_most
 MAX_SQUEEZED_SIZES = 4  # each doubles the number of branches
 _MOVED = "kpad.moved_nodes"
 _MOVED_SINGLY = 8
+
+
+class RankDependsOn(Exception):
+    """The rank of a loop's result depends on whether an axis of a value has a certain size."""
+
+    def __init__(self, value: Value, axis: int, size: int) -> None:
+        super().__init__()
+        self.value, self.axis, self.size = value, axis, size
 
 
 def branch_on_sizes(op: Op, names: Names) -> bool:
@@ -103,6 +113,44 @@ def move_into_branches(node: onnx_ir.Node, readers: Sequence[onnx_ir.Node], name
     onnx_ir.convenience.replace_all_uses_with(results, outputs, replace_graph_outputs=True)
     for each in reversed(old):
         remove_node(each)
+
+
+def outer_test(loop: Op, varying: Sequence[Value]) -> tuple[Value, int, int] | None:
+    """A test that decides the rank of one of a body's results, on a value that the loop reads."""
+    for maker in filter(None, map(Value.producer, varying)):
+        tested, size = compared_sizes(Op(maker)) or (None, None)
+        for value in values_read_by(loop.node):
+            shape = fact_in(loop.node.graph, value).shape or ()
+            if tested in shape and isinstance(size, int):
+                return value, shape.index(tested), size
+    return None
+
+
+def branch_around(loop: onnx_ir.Node, test: RankDependsOn, names: Names) -> None:
+    """Replaces a loop by an If with a copy of it in each branch."""
+    g, branches = Nodes(names, loop.name), {}
+    for name in ("then_branch", "else_branch"):
+        copy = _copy(loop, {}, names)
+        for value in copy.outputs:
+            value.name = value.name or names.fresh(loop.name)
+        branches[name] = onnx_ir.Graph([], copy.outputs, nodes=[copy], name=name)
+    holds = g.Equal(g.length(test.value, test.axis), test.size)
+    results = g.node("If", [holds], branches, len(loop.outputs))
+    loop.append(g.nodes)
+    replace_outputs(loop, results)
+
+
+def require_rank(value: Value, rank: int, loop: str) -> None:
+    """Makes the branches fail that would give a body's result another rank."""
+    maker, position = value.producer(), value.index()
+    assert maker is not None and position is not None
+    for branch in (branch for branch in subgraphs(maker) if not failure_of(branch)):
+        result = branch.outputs[position]
+        if (shape := fact_of(result).shape) is None:
+            require_rank(result, rank, loop)
+        elif len(shape) != rank:
+            cause = f"a result of its body must have rank {rank} in each iteration"
+            set_failure(branch, f"{loop}: {cause}", lasts=True)
 
 
 def _copy(node: onnx_ir.Node, copies: dict[Value, Value], names: Names) -> onnx_ir.Node:

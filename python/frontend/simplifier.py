@@ -37,7 +37,13 @@ from kpad.frontend.graphs import (
 from kpad.frontend.inference import Inference, attribute_key, tensor_key
 from kpad.frontend.least_sizes import raise_least_sizes
 from kpad.frontend.limits import MAX_COPIED_NODES, MAX_NESTING
-from kpad.frontend.ranks import branch_on_sizes, move_into_branches, next_readers
+from kpad.frontend.ranks import (
+    RankDependsOn,
+    branch_around,
+    branch_on_sizes,
+    move_into_branches,
+    next_readers,
+)
 from kpad.frontend.sequences import SEQUENCE_RULES
 from kpad.frontend.ties import add_ties, are_ranks_trusted, tie_dims, ties_in
 from kpad.symbolic import product
@@ -159,6 +165,10 @@ class _Sweep:
                 return None
         try:
             facts = ControlFlow(op, self._inference, partial(self._simplify_body, op)).results()
+        except RankDependsOn as test:
+            self._count_copies(op, [node])
+            branch_around(node, test, self._names)
+            return None
         except Unsupported:
             if op.kind == "If" and returns_containers(op) and self._move_readers(op):
                 return None
@@ -171,15 +181,18 @@ class _Sweep:
     def _move_readers(self, op: Op) -> bool:
         if not (readers := next_readers(op.node)):
             return False
-        inside = (node for each in readers for body in subgraphs(each) for node in body.all_nodes())
-        self._inference.copied_nodes += len(readers) + sum(1 for _ in inside)
+        self._count_copies(op, readers)
+        move_into_branches(op.node, readers, self._names)
+        return True
+
+    def _count_copies(self, op: Op, nodes: list[onnx_ir.Node]) -> None:
+        inside = (node for each in nodes for body in subgraphs(each) for node in body.all_nodes())
+        self._inference.copied_nodes += len(nodes) + sum(1 for _ in inside)
         if self._inference.copied_nodes > MAX_COPIED_NODES or len(self._decided) > 2 * MAX_NESTING:
             raise Error(
                 f"{describe(op.node)}: its branches give different ranks, and what follows takes "
                 f"too many copies; the limit is {MAX_COPIED_NODES} nodes"
             )
-        move_into_branches(op.node, readers, self._names)
-        return True
 
     def _simplify_body(self, op: Op, body: onnx_ir.Graph) -> None:
         set_renames(body, self._inference.renames(self._graph, body))

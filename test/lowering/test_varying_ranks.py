@@ -124,3 +124,19 @@ def test_an_input_that_only_a_branch_reads():
             m = MatMul(x, W) s = Squeeze(v, [1]) t = Unsqueeze(s, [1]) a = Add(m, t) },
         else_branch = ignores () => (float[?,?] b) { b = Neg(W) }> }""")
     check(model, {"c": False}, {"c": True, "x": np.ones((3, 4)), "v": np.ones((3, 1))})
+
+
+def test_a_scan_output_whose_rank_depends_on_the_batch():
+    model = parse("""float[N,1,2] x { rows = Loop(3, "") <body = step (int64 i, bool going)
+        => (bool on, row) { on = Identity(going) f = Cast <to = 1> (i) m = Mul(x, f)
+            row = Squeeze(m) }> y = Softmax <axis = 1> (rows) }""")
+    check(model, {"N": 1}, {"N": 2})
+
+
+def test_a_carried_value_whose_rank_would_change():
+    model = parse("""float[N,2] x, int64[1] end { y = Loop(2, "", x) <
+        body = step (int64 i, bool going, h) => (bool on, g) {
+            on = Identity(going) first = Slice(h, [0], end) g = Squeeze(first) }> }""")
+    compiled = check(model, {"end": [2]})
+    with pytest.raises(kpad.Error, match=r"Loop:y.*must have rank 2 in each iteration"):
+        compiled.run(None, inputs_for(model) | {"end": [1]})
