@@ -9,6 +9,7 @@ QUICK = [
     "test_cuda_kernels.py::test_graph_matches_onnxruntime[scans and sorts-auto]",
     "test_cuda_kernels.py::test_graph_matches_onnxruntime[quantized-auto]",
     "test_cuda_kernels.py::test_infinities_stay_infinite",
+    "test_cuda_kernels.py::test_long_sums_go_in_parts",
     "test_device_arrays.py::test_an_output_is_fed_back_without_leaving_the_device[cuda]",
     "../runtime/test_buffer_cache.py::test_sizes_from_data_do_not_fill_it[cuda]",
     "test_random_numbers.py::test_a_seed_means_the_same_on_a_gpu[cuda]",

@@ -21,7 +21,9 @@ def test_a_sample_of_the_node_tests():
     sample = random.Random(0).sample(plain, SAMPLE_SIZE)
     accepted = [case for case in sample if kpad.backend.is_compatible(case.model)]
     assert len(accepted) >= 0.95 * SAMPLE_SIZE
-    for batch in tool["batches"](accepted):
+    # These expect NumPy's own random numbers. test_random_ops.py checks the distributions.
+    random_ones = ("test_bernoulli", "test_training_dropout")
+    for batch in tool["batches"]([c for c in accepted if not c.name.startswith(random_ones)]):
         for case, (outcome, details) in zip(batch, tool["check"]("kpad", batch), strict=True):
             assert outcome == "passed", (case.name, details)
 
