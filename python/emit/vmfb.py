@@ -4,13 +4,10 @@ import shlex
 from pathlib import Path
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
 from kpad.emit.input_checks import add_input_checks
-from kpad.ir.constants import weight_key
-from kpad.ir.ops import find_ops, replace_op
 from kpad.passes.base import Compilation
-from kpad.pipelines.bytecode import compile_to_bytecode, compile_with_iree
+from kpad.pipelines.bytecode import compile_to_bytecode
 from kpad.pipelines.compiler import generate_kernels, stored_module
 from kpad.program import SEED
 from kpad.runtime.artifact import Artifact
@@ -35,8 +32,8 @@ def write_module(artifact: Artifact, folder: Path, seed: int | None = None) -> N
             parameter_index(artifact.weight_bytes).create_archive_file(str(folder / ARCHIVE))
             bytecode = compile_to_bytecode(module, program.described())
         else:
-            _put_weights_inside(module, artifact)
-            bytecode = compile_with_iree(module, program.described())
+            weights = artifact.weight_bytes
+            bytecode = compile_to_bytecode(module, program.described(), weights_inside=weights)
     (folder / MODULE).write_bytes(bytecode)
 
 
@@ -46,18 +43,3 @@ def run_command(artifact: Artifact, module: Path, archive: Path | None) -> str:
     words += [f"--device={driver_name(artifact.driver, 2)}"]
     words += [f"--input=@input{number}.npy" for number in range(len(artifact.signature.inputs))]
     return shlex.join(words)
-
-
-def _put_weights_inside(module: ir.Operation, artifact: Artifact) -> None:
-    blobs: dict[tuple[str, ir.Type], ir.Attribute] = {}
-    for op in find_ops(module, "flow.tensor.constant"):
-        if (key := weight_key(op.result)) in artifact.weight_bytes:
-            kind = op.result.type
-            if (key, kind) not in blobs:
-                data = artifact.weight_bytes[key].data
-                # IREE aligns it again. Its parser's own buffer is aligned to no more than 16.
-                blobs[key, kind] = ir.DenseResourceElementsAttr.get_from_buffer(
-                    data, "weight", kind, alignment=16
-                )
-            with ir.InsertionPoint(op), op.location:
-                replace_op(op, arith.constant(kind, blobs[key, kind]))
