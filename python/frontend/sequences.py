@@ -16,6 +16,7 @@ from kpad.frontend.facts import (
     as_objects,
     constant_fact,
 )
+from kpad.frontend.graphs import kind_of
 from kpad.symbolic import Dim, ceildiv, maximum
 
 SEQUENCE_RULES: dict[str, Callable[[Op], Fact]] = {}
@@ -93,10 +94,21 @@ def _concat(op: Op) -> Fact:
 
 
 def piece_size(op: Op) -> Dim | None:
-    """Of a SplitToSequence, unless it lists a size for each piece."""
-    if not op.has(1):
+    """Of a SplitToSequence, unless it lists sizes that may differ."""
+    if not op.has(1) or drops_axis(op):
         return 1
-    return None if op.shape(1) else maximum(op.dims(1)[0], 1)
+    if not op.shape(1):
+        return maximum(op.dims(1)[0], 1)
+    maker = op.node.inputs[1].producer() if op.node.inputs[1] else None
+    each = Op(maker).attr("value") if maker and kind_of(maker) == "ConstantOfShape" else None
+    return int(each.numpy().item()) if each is not None and each.numpy().item() > 0 else None
+
+
+def drops_axis(op: Op) -> bool:
+    """ONNX ignores `keepdims` beside a size; PyTorch and ONNX Runtime heed it beside a 1."""
+    if op.attr("keepdims", 1):
+        return False
+    return not op.has(1) or (not op.shape(1) and (op.fact(1).tensor is None or op.ints(1) == [1]))
 
 
 @_rule("SplitToSequence")
@@ -105,6 +117,6 @@ def _split(op: Op) -> Fact:
     shape: list[Dim | None] = list(op.shape())
     length = op.shape(1)[0] if piece is None else ceildiv(op.shape()[axis], piece)
     shape[axis] = 1 if piece == 1 else None
-    if not op.has(1) and not op.attr("keepdims", 1):
+    if drops_axis(op):
         del shape[axis]
     return Fact(items=Items(op.fact(0).dtype, tuple(shape), length))

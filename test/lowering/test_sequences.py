@@ -123,3 +123,28 @@ def test_tensors_that_cannot_be_concatenated():
     compiled = check(model, {"S": 6})
     with pytest.raises(kpad.Error, match=r"ConcatFromSequence:y.*sizes of its tensors differ"):
         compiled.run(None, inputs_for(model, S=5))
+
+
+@pytest.mark.parametrize("rows", ["3", "N"])
+def test_unbind_as_pytorch_writes_it(rows):
+    model = parse(f"""float[{rows},2] x {{
+        parts = SplitToSequence <keepdims = 0> (x, 1) y = SequenceAt(parts, -1) }}""")
+    check(model, reference=lambda _, feeds: [feeds["x"][-1]])
+
+
+def test_repeat_interleave_as_pytorch_writes_it():
+    model = parse("""float[N,2] x, int64[N] counts => float[?,2] y { n = Shape(counts)
+        ones = ConstantOfShape <value = int64[1] {1}> (n) each = SplitToSequence(counts, ones)
+        rows = SplitToSequence(x, ones) none = SequenceEmpty()
+        pieces = Loop(n, "", none) <body = step (int64[1] i, bool c, seq(float) before)
+            => (bool on, seq(float) after) { on = Identity(c) count = SequenceAt(each, i)
+            row = SequenceAt(rows, i) size = Concat <axis = 0> (count, [2])
+            copies = Expand(row, size) after = SequenceInsert(before, copies) }>
+        y = ConcatFromSequence <axis = 0> (pieces) }""")
+    compiled = check(model, {"counts": [2, 0, 3]}, reference=_repeated)
+    with pytest.raises(kpad.Error, match=r"SplitToSequence:rows.*add up"):
+        compiled.run(None, inputs_for(model) | {"counts": [1, 1]})
+
+
+def _repeated(_, feeds):
+    return [np.repeat(feeds["x"], feeds["counts"], axis=0)]

@@ -9,6 +9,7 @@ from kpad.frontend.definitions.builder import Definition, defines
 from kpad.frontend.facts import Op, UnknownInput, Unsupported, fact_of
 from kpad.frontend.graphs import kind_of
 from kpad.frontend.limits import MAX_OPERANDS
+from kpad.frontend.sequences import drops_axis
 
 
 def _items(
@@ -91,7 +92,7 @@ def _split(g: Definition) -> Value:
     _check_length(g, len(range(0, size, chunk)))
     sizes = [min(chunk, size - start) for start in range(0, size, chunk)]
     pieces = [*g.node("Split", [g[0], sizes], {"axis": axis}, len(sizes))] if sizes else []
-    if given is None and not keeps_axis:
+    if not keeps_axis and drops_axis(g.op):
         pieces = [g.Squeeze(piece, [axis]) for piece in pieces]
     return _sequence(g, pieces)
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from kpad.frontend.facts import Fact, fact_of
 from kpad.frontend.geometry import is_negative
-from kpad.frontend.sequences import items_of, piece_size
+from kpad.frontend.sequences import drops_axis, items_of, piece_size
 from kpad.lowering import loops, views
 from kpad.lowering.builder import Builder
 from kpad.lowering.compounds import Empty, Packed, stand_ins, tensors_of, unflatten, with_storage
@@ -170,12 +170,16 @@ def _split(b: Builder, op: Call) -> list[Packed]:
     x, axis, items = op[0], op.axis(op.attr("axis", 0)), _result(op).items
     assert items is not None and items.shape is not None
     piece, whole = piece_size(op), x.shape[axis]
-    if piece is not None and op.has(1):
+    cause = "the sizes of its pieces are negative, or do not add up to the axis"
+    if op.has(1) and op.shape(1) and piece is not None:
+        b.sizes.require_equal(op.shape(1)[0] * piece, whole, cause)
+    elif op.has(1) and drops_axis(op):
+        b.sizes.require_equal(op.dims(1)[0], 1, "without keepdims, its pieces must have size 1")
+    elif op.has(1) and piece is not None:
         b.sizes.require_at_most(1, op.dims(1)[0], "the size of its pieces must be positive")
     if piece == 1:
         return [_unbound(b, x, axis, [size for size in items.shape if size is not None])]
     iteration = op.fresh()
-    cause = "the sizes of its pieces are negative, or do not add up to the axis"
 
     def step(state: list[Tensor]) -> list[Tensor]:
         [sequence], start = unflatten(iter(state), [_result(op)]), state[-1].shape[1]
