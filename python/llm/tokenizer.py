@@ -14,6 +14,7 @@ from kpad.llm.checkpoint import Checkpoint
 from kpad.llm.settings import Settings
 from kpad.llm.tokenizer_classes import Json, find_recipe, with_mistrals_words
 
+_IS_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")  # transformers 5 needs an older one
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
@@ -29,12 +30,12 @@ class Tokenizer:
             cause = f"it has no {failure}" if isinstance(failure, KeyError) else failure
             raise Error(f"{self._path}: not a valid tokenizer: {cause}") from None
         self._options = {}
-        if settings.flag("split_special_tokens"):
-            if hasattr(self._library, "encode_special_tokens"):  # before version 1
-                self._library.encode_special_tokens = True
-            else:
-                self._options["encode_special_tokens"] = True
-        added = self._library.get_added_tokens_decoder()
+        if _IS_VERSION_1:
+            self._options["encode_special_tokens"] = settings.flag("split_special_tokens")
+            added = self._library.added_tokens
+        else:
+            self._library.encode_special_tokens = settings.flag("split_special_tokens")
+            added = self._library.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: n for n, token in added.items()}
         self.special: dict[str, int] = {t.content: n for n, t in added.items() if t.special}
 
@@ -109,4 +110,4 @@ class Tokenizer:
 def _build(description: Json, additions: Sequence[Token]) -> Any:
     built: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
     built.add_tokens([tokenizers.AddedToken(**asdict(token)) for token in additions])
-    return built.compile() if hasattr(built, "compile") else built  # version 1 has this step
+    return built.compile() if _IS_VERSION_1 else built
