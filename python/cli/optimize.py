@@ -13,6 +13,7 @@ from kpad.bench.tables import markdown_table
 from kpad.cli.common import check_output, progress_on_stderr
 from kpad.errors import Error
 from kpad.frontend import read_model
+from kpad.frontend.export import prepare_for_export
 from kpad.fusions import optimize
 from kpad.runtime.files import atomic_write
 
@@ -32,6 +33,7 @@ def main(arguments: Namespace) -> None:
             fired = optimize(model)
         except Error as failure:
             raise Error(f"{arguments.model}: {failure}") from None
+        prepare_for_export(model)
         for value, shape in zip(model.graph.outputs, declared, strict=True):
             if value.shape is None:  # ONNX's checker wants one
                 value.shape = shape

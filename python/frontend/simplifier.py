@@ -45,7 +45,7 @@ from kpad.frontend.ranks import (
     next_readers,
 )
 from kpad.frontend.sequences import SEQUENCE_RULES
-from kpad.frontend.ties import add_ties, are_ranks_trusted, tie_dims, ties_in
+from kpad.frontend.ties import add_ties, are_shapes_trusted, tie_dims, ties_in
 from kpad.symbolic import product
 
 _SHAPE_ONLY = ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Tile")
@@ -116,7 +116,7 @@ class _Sweep:
         op = self._inference.op(node)
         if op.kind in DEFINITIONS and self._define(op):
             return
-        splits = op.kind == "Squeeze" and not are_ranks_trusted(self._model)
+        splits = op.kind == "Squeeze" and not are_shapes_trusted(self._model)
         if splits and branch_on_sizes(op, self._names):
             return
         if op.kind == "CastLike" and (dtype := op.fact(1).dtype):

@@ -28,23 +28,18 @@ from kpad.symbolic import (
 )
 
 _NAMES, _TIES, _USED_TOGETHER = "kpad.dim_names", "kpad.ties", "kpad.used_together"
-# A file with this property was rewritten in the belief that its dims of one name agree.
-_TRUSTED = "kpad.trusted_shapes"
+# Properties of a model, which stay with it in a file: its nodes were rewritten in these beliefs.
+_TRUSTED, _STORED_TIES = "kpad.trusted_shapes", "kpad.tied_axes"
 _PRODUCTS = ("Attention", "Conv", "Einsum", "GRU", "Gemm", "LSTM", "MatMul", "RNN")
 
 
 def trust_shapes(model: onnx_ir.Model) -> None:
     """From now on dims of one name must agree, and a Squeeze removes no dynamic axis unasked."""
-    model.metadata_props[_TRUSTED] = "names and ranks"
+    model.metadata_props[_TRUSTED] = "1"
 
 
-def are_ranks_trusted(model: onnx_ir.Model) -> bool:
-    return "ranks" in model.metadata_props.get(_TRUSTED, "")
-
-
-def _names_are_ties(model: onnx_ir.Model) -> bool:
-    """A graph with ties of its own has the property only for the file that it may become."""
-    return _TRUSTED in model.metadata_props and not ties_in(model.graph)
+def are_shapes_trusted(model: onnx_ir.Model) -> bool:
+    return _TRUSTED in model.metadata_props
 
 
 def declared_names(graph: onnx_ir.Graph) -> dict[str, str]:
@@ -88,11 +83,17 @@ class Classes:
 def input_classes(model: onnx_ir.Model) -> Classes:
     names = declared_names(model.graph)
     classes = Classes(names)
-    classes.join(ties_in(model.graph))
-    if _names_are_ties(model):
+    classes.join([*_stored_ties(model), *ties_in(model.graph)])
+    if are_shapes_trusted(model):
         first: dict[str, str] = {}
         classes.join((own, first.setdefault(name, own)) for own, name in names.items())
     return classes
+
+
+def _stored_ties(model: onnx_ir.Model) -> list[tuple[str, str]]:
+    names = declared_names(model.graph)
+    pairs = (tie.partition("=")[::2] for tie in model.metadata_props.get(_STORED_TIES, "").split())
+    return [(a, b) for a, b in pairs if a in names and names[a] == names.get(b)]
 
 
 def stretchable_symbols(model: onnx_ir.Model) -> set[str]:
@@ -117,17 +118,16 @@ def _pinned(members: set[str], groups: Iterable[frozenset[str]]) -> set[str]:
 def tie_dims(model: onnx_ir.Model) -> bool:
     """From the facts of the last sweep. True if there are new ties, which need another."""
     graph, names = model.graph, declared_names(model.graph)
-    if len(set(names.values())) == len(names):
-        return False
-    if _names_are_ties(model):
+    if len(set(names.values())) == len(names) or are_shapes_trusted(model):
         return False
     if _USED_TOGETHER not in graph.meta:
-        graph.meta[_USED_TOGETHER] = _used_together(graph)
+        stored = {frozenset([name]) for tie in _stored_ties(model) for name in tie}
+        graph.meta[_USED_TOGETHER] = _used_together(graph) | stored
     has_products = any(word in node.op_type for node in graph.all_nodes() for word in _PRODUCTS)
     search = _Search(names, input_classes(model), graph.meta[_USED_TOGETHER], has_products)
     is_new = search.run(graph, is_branch=False)
-    if ties_in(graph):
-        model.metadata_props[_TRUSTED] = "names"
+    if ties := dict.fromkeys([*_stored_ties(model), *ties_in(graph)]):
+        model.metadata_props[_STORED_TIES] = " ".join(map("=".join, ties))
     return is_new
 
 

@@ -8,6 +8,7 @@ from support import assert_close, run_exact
 
 import kpad
 from kpad.frontend import read_model, simplify
+from kpad.frontend.export import prepare_for_export
 from kpad.frontend.ties import input_classes
 from kpad.fusions import optimize
 
@@ -106,7 +107,9 @@ def test_an_optimized_file_keeps_what_was_assumed():
     source = parse("""float[N,4] a, float[N,4] b, float[N,4] c, float[4,4] W {
         m = MatMul(a, W) s = Shape(b) y = Expand(m, s) z = Neg(c) }""")
     optimize(model := read_model(source))
+    prepare_for_export(model)
     compiled = kpad.compile(onnx_ir.to_proto(model))
+    assert {spec.shape for spec in compiled.inputs} == {("N", 4)}
     agree(compiled, source, a=(3, 4), b=(3, 4), c=(2, 4))
     with pytest.raises(kpad.Error, match="they must agree"):
         compiled.run(None, feeds_of(a=(1, 4), b=(3, 4), c=(2, 4)))

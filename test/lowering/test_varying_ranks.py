@@ -1,11 +1,14 @@
 """Branches of different ranks, branches that can only fail, and Squeeze with no axes."""
 
 import numpy as np
+import onnx_ir
 import pytest
 from onnx_text import check, inputs_for, parse
+from support import assert_close, run_onnxruntime
 
 import kpad
 from kpad.frontend import read_model, simplify
+from kpad.frontend.export import prepare_for_export
 from kpad.frontend.facts import fact_of
 
 
@@ -140,3 +143,15 @@ def test_a_carried_value_whose_rank_would_change():
     compiled = check(model, {"end": [2]})
     with pytest.raises(kpad.Error, match=r"Loop:y.*must have rank 2 in each iteration"):
         compiled.run(None, inputs_for(model) | {"end": [1]})
+
+
+def test_a_simplified_model_with_a_failing_branch_loads_elsewhere():
+    source = parse(f"""float[N,S,4] x, float[4,3] W {{ {squeezed_if_one("v", "x")}
+        y = Gemm(v, W) }}""")
+    simplify(model := read_model(source))
+    prepare_for_export(model)
+    written, feeds = onnx_ir.to_proto(model), inputs_for(source, S=1)
+    assert_close(run_onnxruntime(written, feeds), run_onnxruntime(source, feeds), 1e-6)
+    with pytest.raises(Exception, match="Reshape"):
+        run_onnxruntime(written, inputs_for(source, S=2))
+    check(written, {"S": 1})
