@@ -18,6 +18,7 @@ from kpad import api
 from kpad.bench.compare import relative_error
 from kpad.errors import Error
 from kpad.frontend import fix_shapes, read_model, simplify
+from kpad.frontend.export import prepare_for_export
 from kpad.frontend.graphs import Names
 from kpad.frontend.nodes import Nodes
 from kpad.fusions import optimize
@@ -55,6 +56,7 @@ def calibrate(
     quantize(model.graph, ranges)
     simplify(model)
     progress("measuring the error")
+    prepare_for_export(model)
     proto = _serialized(model)
     quantized = api.compile(proto, seed=0)  # random ops draw as they did for the samples
     errors = dict.fromkeys((spec.name for spec in quantized.outputs), 0.0)
