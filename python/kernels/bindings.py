@@ -96,7 +96,11 @@ def binding_pointer(
     whole = stream.BindingSubspanOp(
         ir.MemRefType.get(static_shape(storage), element), binding, emit(0), sizes
     )
-    return llvm.inttoptr(pointer_type(), as_i64(memref.extract_aligned_pointer_as_index(whole)))
+    return pointer_to(whole.result)
+
+
+def pointer_to(buffer: ir.Value) -> ir.Value:
+    return llvm.inttoptr(pointer_type(), as_i64(memref.extract_aligned_pointer_as_index(buffer)))
 
 
 def _stored_element(kind: ir.Type) -> ir.Type:

@@ -10,7 +10,7 @@ from kpad.ir.kernel_tag import KernelTag
 from kpad.ir.shapes import Shapes
 from kpad.kernels import team
 from kpad.kernels.attention import generate_attention
-from kpad.kernels.bindings import Binding, binding_pointer
+from kpad.kernels.bindings import Binding, binding_pointer, pointer_to
 from kpad.kernels.builder import Builder
 from kpad.kernels.evaluator import Evaluator
 from kpad.kernels.interface import Interface
@@ -132,8 +132,8 @@ def _create_entry(
 
 
 def _words(binding: ir.Value) -> ir.Value:
-    kind = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(64))
-    return binding_pointer(binding, kind, (1,), lambda size: emit_dim(size, {}.__getitem__))
+    kind = ir.MemRefType.get([1], ir.IntegerType.get_signless(64))
+    return pointer_to(stream.BindingSubspanOp(kind, binding, index_constant(0), []).result)
 
 
 def _slot(array: ir.Value, number: int) -> ir.Value:
