@@ -37,13 +37,13 @@ def test_an_input_that_must_be_a_constant_is_compiled_in():
         prepared.run({"x": x})
 
 
-def test_a_condition_that_decides_a_rank_is_compiled_in():
+def test_a_condition_that_decides_a_rank():
     model = parse("""bool c, float[1,2] x { y = If(c) <
         then_branch = a () => (p) { p = Squeeze(x) },
         else_branch = b () => (q) { q = Neg(x) }> }""")
-    with pytest.raises(kpad.Error, match=r"If:y.*different ranks"):
-        kpad.compile(model)
-    assert kpad.backend.run_model(model, [np.True_, np.float32([[1, 2]])]).y.tolist() == [1, 2]
+    prepared, x = kpad.backend.prepare(model), np.float32([[1, 2]])
+    assert prepared.run([np.True_, x]).y.tolist() == [1, 2]
+    assert prepared.run([np.False_, x]).y.tolist() == [[-1, -2]]
 
 
 def test_what_is_compatible():
