@@ -36,11 +36,9 @@ class Tensors:
 
     def are_equal(self, first: str, second: str) -> bool:
         """By value, so their types may differ. They have one shape."""
-        a, b, step = self.read(first).ravel(), self.read(second).ravel(), _COMPARED_AT_ONCE
-        return all(
-            np.array_equal(*(whole[n : n + step].astype(np.float32) for whole in (a, b)))
-            for n in range(0, a.size, step)
-        )
+        a, b = self.read(first).ravel(), self.read(second).ravel()
+        parts = (slice(n, n + _COMPARED_AT_ONCE) for n in range(0, a.size, _COMPARED_AT_ONCE))
+        return all(np.array_equal(a[p].astype(np.float32), b[p].astype(np.float32)) for p in parts)
 
     def check(self, key: str, shape: tuple[int, ...]) -> None:
         if key not in self._headers:
