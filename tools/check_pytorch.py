@@ -89,7 +89,8 @@ def samples_of(op: Any, kind: str, count: int, seed: int) -> Iterator[Sample]:
     chance = random.Random(f"{seed} {op.full_name} {kind}")
     chance.shuffle(given)
     for number, each in given:
-        leaves, structure = pytree.tree_flatten(((each.input, *each.args), each.kwargs))
+        named = {name: value for name, value in each.kwargs.items() if name != "dropout_p"}
+        leaves, structure = pytree.tree_flatten(((each.input, *each.args), named))
         sample = Sample(op, kind, number, leaves, structure)
         if count and all(map(is_plain, sample.tensors)):
             sample.leaves = [own_copy(leaf, kind, chance) for leaf in leaves]
