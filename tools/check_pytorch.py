@@ -47,6 +47,9 @@ UNCOMPARABLE = (
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal*"),
     *("uniform", "resize_*", "jiterator*", "*sparse*"),
 )
+# Which of their results an infinity or a NaN reaches depends on the algorithm.
+WITHOUT_EXTREMES = ("fft.*", "linalg.*", "*det", "stft")
+WITHOUT_DROPOUT = {"dropout_p": 0.0, "training": False}
 
 
 @dataclass
@@ -80,16 +83,23 @@ class Sample:
         return f"{self.op.full_name} {self.kind} #{self.number} {arguments}"
 
 
+def matches(op: Any, patterns: Sequence[str]) -> bool:
+    return any(fnmatch.fnmatch(op.full_name, pattern) for pattern in patterns)
+
+
 def samples_of(op: Any, kind: str, count: int, seed: int) -> Iterator[Sample]:
     dtype = torch.float32 if kind == "extremes" else getattr(torch, kind)
     if dtype not in op.supported_dtypes("cpu"):
+        return
+    if kind == "extremes" and matches(op, WITHOUT_EXTREMES):
         return
     torch.manual_seed(seed)
     given = list(enumerate(op.sample_inputs_func(op, "cpu", dtype, False)))
     chance = random.Random(f"{seed} {op.full_name} {kind}")
     chance.shuffle(given)
     for number, each in given:
-        named = {name: value for name, value in each.kwargs.items() if name != "dropout_p"}
+        changes = WITHOUT_DROPOUT if "attention" in op.name else {}
+        named = {name: changes.get(name, value) for name, value in each.kwargs.items()}
         leaves, structure = pytree.tree_flatten(((each.input, *each.args), named))
         sample = Sample(op, kind, number, leaves, structure)
         if count and all(map(is_plain, sample.tensors)):
@@ -154,13 +164,14 @@ class Exported:
         class Together(torch.nn.Module):  # type: ignore[misc]
             def forward(self, groups: list[list[Any]]) -> list[Any]:
                 pairs = zip(samples, groups, strict=True)
-                return [x.clone() for sample, group in pairs for x in sample.call(*group)]
+                results = [x.clone() for sample, group in pairs for x in sample.call(*group)]
+                return [torch.zeros(()), *results]  # the first depends on every sample's assertions
 
         groups = [sample.tensors for sample in samples]
         free = [[[torch.export.Dim.AUTO] * x.dim() for x in group] for group in groups]
         with contextlib.redirect_stderr(io.StringIO()):
             model = export_module(Together(), (groups,), (free,) if is_dynamic else None)
-        inputs, outputs = iter(model.graph.input), iter(model.graph.output)
+        inputs, outputs = iter(model.graph.input), iter(model.graph.output[1:])
         self._inputs = {id(s): [next(inputs) for _ in s.tensors] for s in samples}
         self._outputs = {id(s): [next(outputs) for _ in s.expected] for s in samples}
         self._model = model
@@ -285,9 +296,6 @@ def check(samples: Sequence[Sample], screen: bool = False, is_dynamic: bool = Fa
 
 def ops_matching(patterns: Sequence[str]) -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db
-
-    def matches(op: Any, patterns: Sequence[str]) -> bool:
-        return any(fnmatch.fnmatch(op.full_name, pattern) for pattern in patterns)
 
     return [op for op in op_db if matches(op, patterns) and not matches(op, UNCOMPARABLE)]
 
