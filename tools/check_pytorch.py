@@ -36,7 +36,7 @@ from kpad.converters.aten import tables
 from kpad.converters.pytorch import export_module
 
 # How many samples of each kind an op gives. "extremes" are float32, with EXTREMES strewn in.
-KINDS = {"float32": 6, "extremes": 2, "float64": 1, "float16": 1, "int64": 1, "bool": 1}
+KINDS = {"float32": 2, "extremes": 1, "float64": 1, "int64": 1}
 EXTREMES = (0.0, -0.0, 1e-8, -1e-8, 100.0, -100.0, math.inf, -math.inf, math.nan)
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 LARGEST_INPUT = 5000

@@ -54,11 +54,11 @@ def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
     def feed_forward(x: Any) -> Any:
         return functional.linear(activation(functional.linear(x, *inner)), *outer)
 
-    for block, norm in zip((attend, feed_forward), norms, strict=True):
+    for block, (scale, bias) in zip((attend, feed_forward), norms, strict=True):
         if norm_first:
-            x = x + block(functional.layer_norm(x, [width], *norm, epsilon))
+            x = x + block(functional.layer_norm(x, [width], scale, bias, epsilon))
         else:
-            x = functional.layer_norm(x + block(x), [width], *norm, epsilon)
+            x = functional.layer_norm(x + block(x), [width], scale, bias, epsilon)
     return x
 
 

@@ -97,6 +97,7 @@ def test_arguments_that_the_exporter_drops(compiled):
             "scale": F.interpolate(image, scale_factor=1.7, mode="bilinear"),
             "nearest": F.interpolate(image, size=(14, 23)),
             "large integers": torch.div(labels + 2**40, -3, rounding_mode="trunc") % 1000,
+            "alias": torch.divide(labels, labels + 2),
             "copy": target,
             "mask": x.masked_fill(x > 0, x[x > 0].sum() + x[x[:, 0] > 0, 1].sum()),
             "variance": x.var(1, keepdim=True),

@@ -8,6 +8,13 @@ import torch
 from kpad.converters.aten.tables import KEEP, aten, decomposed, rewrites, widened
 
 rewrites(aten.isclose.default, aten.heaviside.default)(decomposed)
+# Under these other names, an op would miss its rewrites and the promotion of its operands' types.
+rewrites(
+    *(aten.concat.default, aten.concatenate.default, aten.special_erf.default),
+    *(aten.divide.Tensor, aten.divide.Scalar, aten.true_divide.Tensor, aten.true_divide.Scalar),
+    *(aten.multiply.Tensor, aten.multiply.Scalar, aten.subtract.Tensor, aten.subtract.Scalar),
+    *(aten.greater.Tensor, aten.greater_equal.Tensor, aten.less.Tensor, aten.less_equal.Tensor),
+)(decomposed)
 
 
 def _promoted(x: Any, y: Any) -> tuple[Any, list[Any]]:
