@@ -13,7 +13,7 @@ from kpad.api import compile_artifact
 from kpad.runtime.artifact import FORMAT
 
 FOLDER = Path(__file__).parent / "runtime" / "stored"
-TARGETS = ["x86_64+avx2", "x86_64+avx512", "x86_64+avx512bf16"]
+TARGETS = ["x86_64+avx2", "x86_64+avx512bf16"]
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,10 @@ class Stored:
     weights: dict
     precision: str = "f32"
     tolerance: float = 1e-5
+    opset: int = 23
 
     def model(self):
-        return parse(self.text, 23, **self.weights)
+        return parse(self.text, self.opset, **self.weights)
 
 
 def wave(*shape):
@@ -63,6 +64,19 @@ MODELS = {
     "norm": Stored(
         "float[N,S,40] x { n = LayerNormalization(x, g, b) p = MatMul(n, w) y = Softmax(p) }",
         {"g": wave(40), "b": wave(40)[::-1], "w": wave(40, 24)},
+    ),
+    "control-flow": Stored(
+        """float[N,1,4] x, float[S,4] steps {
+          last, all = Scan <num_scan_inputs = 1, body = step (state, row) => (next, kept) {
+            next = Add(state, row) kept = Tanh(next) }> (x, steps)
+          y = Squeeze(last) }""",
+        {},
+    ),
+    "noise": Stored(
+        """float[N,8] x {
+          noise = RandomUniformLike(x) whole = Floor(noise) y = Add(x, whole) }""",
+        {},
+        opset=20,
     ),
     "f16": layers("f16", 2e-3),
     "bf16": layers("bf16", 2e-2),

@@ -26,7 +26,7 @@ from kpad.runtime.native import IREE_VERSION
 from kpad.targets.description import target_from_json
 from kpad.weights import Array, Weights
 
-FORMAT = 2
+FORMAT = 3
 MAGIC = b"\x89KPAD\r\n\x1a"
 # Magic, format, the manifest's CRC-32, its offset and its size.
 _HEADER = struct.Struct("<8sIIQQ")

@@ -75,8 +75,8 @@ def test_a_flipped_bit_is_refused(path):
         (lambda path: path.write_bytes(b""), "empty"),
         (lambda path: path.write_bytes(b"\x08\x09\x12\x07pytorch"), "not a kpad artifact"),
         (
-            lambda path: path.write_bytes(path.read_bytes().replace(b"\x1a\x02", b"\x1a\x03", 1)),
-            "format 3, and this kpad reads up to 2",
+            lambda path: path.write_bytes(path.read_bytes().replace(b"\x1a\x03", b"\x1a\x04", 1)),
+            "format 4, and this kpad reads up to 3",
         ),
     ],
 )
