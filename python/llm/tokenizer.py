@@ -14,7 +14,6 @@ from kpad.llm.checkpoint import Checkpoint
 from kpad.llm.settings import Settings
 from kpad.llm.tokenizer_classes import Json, find_recipe, with_mistrals_words
 
-_IS_VERSION_1 = hasattr(tokenizers.Tokenizer, "compile")  # transformers 5 needs an older one
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
@@ -29,13 +28,8 @@ class Tokenizer:
         except Exception as failure:  # the library raises the base class
             cause = f"it has no {failure}" if isinstance(failure, KeyError) else failure
             raise Error(f"{self._path}: not a valid tokenizer: {cause}") from None
-        self._options = {}
-        if _IS_VERSION_1:
-            self._options["encode_special_tokens"] = settings.flag("split_special_tokens")
-            added = self._library.added_tokens
-        else:
-            self._library.encode_special_tokens = settings.flag("split_special_tokens")
-            added = self._library.get_added_tokens_decoder()
+        self._library.encode_special_tokens = settings.flag("split_special_tokens")
+        added = self._library.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: n for n, token in added.items()}
         self.special: dict[str, int] = {t.content: n for n, t in added.items() if t.special}
 
@@ -99,7 +93,7 @@ class Tokenizer:
     def _ids(self, library: Any, text: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
-            encoding = library.encode(text, add_special_tokens=add_special_tokens, **self._options)
+            encoding = library.encode(text, add_special_tokens=add_special_tokens)
         except UnicodeEncodeError as failure:
             raise Error(f"the prompt is not valid Unicode at character {failure.start}") from None
         except Exception as failure:  # the library raises the base class
@@ -110,4 +104,4 @@ class Tokenizer:
 def _build(description: Json, additions: Sequence[Token]) -> Any:
     built: Any = tokenizers.Tokenizer.from_str(json.dumps(description))
     built.add_tokens([tokenizers.AddedToken(**asdict(token)) for token in additions])
-    return built.compile() if _IS_VERSION_1 else built
+    return built
