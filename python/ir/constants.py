@@ -3,12 +3,14 @@
 import hashlib
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, func
+from iree.compiler.passmanager import PassManager
 
 from kpad.ir.ops import element_type, is_tensor, producer, users
 from kpad.symbolic import Dim, linearize
@@ -29,10 +31,7 @@ def splat_of(value: ir.Value) -> ir.Attribute | None:
     if fill := producer(value, "linalg.fill"):
         same_type = fill.operands[0].type == element_type(value)
         return splat_of(fill.operands[0]) if same_type else None
-    constant = producer(value, "arith.constant")
-    if constant is None:
-        return None
-    attribute = constant.attributes["value"]
+    attribute = _inline_value(value)
     if isinstance(attribute, ir.DenseElementsAttr):
         return attribute.get_splat_value() if attribute.is_splat else None
     return None if is_tensor(value) else attribute
@@ -44,20 +43,34 @@ def inline_element(value: ir.Value, position: Sequence[Dim]) -> ir.Attribute | N
     index = None if table is None else linearize(position, value.type.shape)
     if table is None or not isinstance(index, int) or not 0 <= index < len(table):
         return None
-    return ir.FloatAttr.get(element_type(value), table[index])
+    element = element_type(value)
+    return ir.FloatAttr.get(element, float(_elements(table, _DTYPES[str(element)]).flat[index]))
 
 
 def small_table(value: ir.Value) -> ir.Attribute | None:
     """The elements of an inline constant that a kernel may take into its code."""
-    constant = producer(value, "arith.constant")
-    table = constant.attributes["value"] if constant else None
+    table = _inline_value(value)
     is_table = isinstance(table, ir.DenseFPElementsAttr) and len(table) <= _SMALL_TABLE
+    is_table = is_table and str(element_type(value)) in _DTYPES
     return table if is_table and any(u.name == "tensor.extract" for u in users(value)) else None
+
+
+def _inline_value(value: ir.Value) -> ir.Attribute | None:
+    constant = producer(value, "arith.constant")
+    return None if constant is None else readable_attribute(constant, "value")
+
+
+def readable_attribute(op: ir.Operation, name: str) -> ir.Attribute | None:
+    """None also for dense complex numbers, on which the bindings fail. IREE deals with those."""
+    try:
+        return op.attributes.get(name)
+    except TypeError:
+        return None
 
 
 def weight_key(value: ir.Value) -> str | None:
     constant = producer(value, "flow.tensor.constant")
-    named = constant and _WEIGHT.match(str(constant.attributes["value"]))
+    named = constant and _WEIGHT.match(str(readable_attribute(constant, "value")))
     return named[1] if named else None
 
 
@@ -69,16 +82,39 @@ def constant_loader(value: ir.Value, weights: Weights) -> Callable[[], Array] | 
     shape = value.type.shape
     if (key := weight_key(value)) and key in weights:
         return lambda: np.asarray(weights[key]).view(dtype).reshape(shape)
-    constant = producer(value, "arith.constant")
-    attribute = constant.attributes["value"] if constant else None
+    attribute = _inline_value(value)
     if not isinstance(attribute, ir.DenseElementsAttr):
         return None
-    if attribute.is_splat or dtype is ml_dtypes.bfloat16:
-        scalars = [attribute.get_splat_value().value] if attribute.is_splat else _floats(attribute)
-        array = np.resize(np.array(scalars).astype(dtype), shape)
-    else:
-        array = np.array(attribute).view(dtype).reshape(shape)
-    return lambda: array
+    return cache(lambda: _elements(attribute, dtype).reshape(shape))
+
+
+def elements_of(attribute: ir.Attribute) -> Array | None:
+    """Those of a dense attribute, if NumPy has their type."""
+    dtype = (_DTYPES | {"i1": np.bool_}).get(str(attribute.type.element_type))
+    return None if dtype is None else _elements(attribute, dtype).reshape(attribute.type.shape)
+
+
+def _elements(attribute: ir.Attribute, dtype: Any) -> Array:
+    if attribute.is_splat:
+        scalar = np.array(attribute.get_splat_value().value).astype(dtype)
+        return np.full(len(attribute), scalar, dtype)
+    if not len(attribute):
+        return np.empty(0, dtype)
+    raw: Array = np.array(_as_bits(attribute) if dtype is ml_dtypes.bfloat16 else attribute)
+    return raw.view(np.dtype(dtype))
+
+
+def _as_bits(floats: ir.Attribute) -> ir.Attribute:
+    """The bindings cannot read bf16, but MLIR folds a cast of it to integers."""
+    with floats.context, ir.Location.unknown():
+        bits = ir.RankedTensorType.get(floats.type.shape, ir.IntegerType.get_signless(16))
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            function = func.FuncOp("bits", ([], [bits]))
+        with ir.InsertionPoint(function.add_entry_block()):
+            end = func.ReturnOp([arith.bitcast(bits, arith.constant(floats.type, floats))])
+        PassManager.parse("builtin.module(canonicalize)").run(module.operation)
+        return end.operands[0].owner.attributes["value"]
 
 
 def derive_constant(
@@ -104,10 +140,9 @@ def create_weight(key: str, tensor_type: ir.Type) -> ir.Value:
 
 
 def create_inline(array: Array, tensor_type: ir.Type) -> ir.Value:
+    return arith.constant(tensor_type, dense_attribute(array, tensor_type))
+
+
+def dense_attribute(array: Array, tensor_type: ir.Type) -> ir.Attribute:
     raw = np.ascontiguousarray(array).view(f"int{8 * array.itemsize}")
-    return arith.constant(tensor_type, ir.DenseElementsAttr.get(raw, type=tensor_type))
-
-
-def _floats(attribute: ir.Attribute) -> list[float]:
-    """NumPy's buffer protocol has no bf16."""
-    return [attribute[index] for index in range(len(attribute))]
+    return ir.DenseElementsAttr.get(raw, type=tensor_type)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from iree.compiler import ir
+from iree.compiler.passmanager import PassManager
 
 from kpad.converters.dialects import as_linalg, dialects_of, respell_tosa
 from kpad.converters.signs import is_unsigned
@@ -16,6 +17,7 @@ from kpad.ir.parsing import parse_module
 from kpad.lowering.graph import Lowered
 from kpad.lowering.mlir_indices import guard_indices
 from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults
+from kpad.lowering.mlir_sparse import make_constants_dense
 from kpad.lowering.signature import ENTRY
 from kpad.program import Signature, TensorSpec
 from kpad.weights import Weights
@@ -56,6 +58,9 @@ def lower_mlir(module: ir.Module | ir.Operation, name: str, is_lenient: bool = F
             tuple(_spec(function, f"arg{i}", each) for i, each in enumerate(kind.inputs)),
             tuple(_spec(function, f"result{i}", each) for i, each in enumerate(kind.results)),
         )
+        make_constants_dense(root)
+        # What follows knows linalg ops and their scalar bodies, not math on whole tensors.
+        PassManager.parse("builtin.module(convert-elementwise-to-linalg)").run(root)
         add_shape_checks(root)
         guard_indices(root, is_lenient)
         avoid_iree_faults(root)

@@ -17,7 +17,7 @@ from kpad.symbolic import Dim, is_at_most, minimum, product, symbols_of
 _F64_FUNCTIONS = {f"math.{name}": function for name, function in doubles.FUNCTIONS.items()}
 _COARSE = ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cos", "cosh", "sin", "sinh", "tan")
 _FORMULAS: dict[str, formulas.Function] = {
-    f"math.{name}": getattr(formulas, name) for name in _COARSE
+    f"math.{name}": getattr(formulas, name) for name in (*_COARSE, "log")
 }
 _FLOATS = {"f16": DataType.FLOAT16, "bf16": DataType.BFLOAT16, "f32": F32, "f64": F64}
 _MOST_FACTORS = 16

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from kpad.ir.constants import readable_attribute
 from kpad.ir.ops import body_of, find_ops, is_tensor, terminator_of
 
 Slot = tuple[ir.Operation, int]  # an op, and the number of one of its operands
@@ -75,7 +76,7 @@ def _is_private(symbol: ir.Operation) -> bool:
 
 def _of_global(op: ir.Operation, users: list[ir.Operation], is_open: bool) -> Junction:
     if "initial_value" in op.attributes:
-        is_open |= not isinstance(op.attributes["initial_value"], ir.DenseElementsAttr)
+        is_open |= not isinstance(readable_attribute(op, "initial_value"), ir.DenseElementsAttr)
     stores = [(user, 0) for user in users if user.name == STORE]
     junction = Junction(op, stores, [user.result for user in users if user.name == LOAD], is_open)
     exact = all(value.type == op.attributes["type"].value for value in values_at(junction))

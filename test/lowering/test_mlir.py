@@ -43,3 +43,13 @@ def test_a_bad_file(tmp_path, contents, message):
     (tmp_path / "bad.mlir").write_bytes(contents)
     with pytest.raises(kpad.Error, match=message):
         kpad.compile(tmp_path / "bad.mlir")
+
+
+def test_the_log_of_a_subnormal(tmp_path):
+    (tmp_path / "log.mlir").write_text("""func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+      %y = math.log %x : tensor<4xf32>
+      return %y : tensor<4xf32>
+    }""")
+    x = np.array([1e-45, 1e-40, 1e-30, 2], "f")
+    [y] = kpad.compile(tmp_path / "log.mlir").run(None, {"arg0": x})
+    assert_allclose(y, np.log(x.astype("d")), rtol=1e-6)
