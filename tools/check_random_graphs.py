@@ -14,15 +14,17 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import onnx
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from graph_generator.comparison import Verdict, compare, reference_results
-from graph_generator.graphs import generate
+from graph_generator.graphs import Case, generate
 
 import kpad.pipelines.compiler  # noqa: F401  (loaded once, before the forks)
 
@@ -30,10 +32,10 @@ MOST_SECONDS = 300
 SHOWN_COLUMNS = 300
 
 
-def in_child(function, *arguments):
+def in_child(function: Callable[..., Any], *arguments: Any) -> Any:
     """Its result, or else the text of how it ended."""
 
-    def work():
+    def work() -> None:
         os.setpgid(0, 0)
         try:
             sender.send(function(*arguments))
@@ -47,7 +49,7 @@ def in_child(function, *arguments):
     try:
         if receiver.poll(MOST_SECONDS):
             return receiver.recv()
-        os.killpg(child.pid, signal.SIGKILL)
+        os.killpg(cast(int, child.pid), signal.SIGKILL)
         return f"it did not end in {MOST_SECONDS} s"
     except EOFError:
         child.join()
@@ -56,7 +58,7 @@ def in_child(function, *arguments):
         child.join()
 
 
-def check(case):
+def check(case: Case) -> Verdict:
     references = in_child(reference_results, case)
     if isinstance(references, str):  # a crash, which need not cost the other runs
         alone = [in_child(reference_results, replace(case, runs=[run])) for run in case.runs]
@@ -66,14 +68,14 @@ def check(case):
     return Verdict(failures=[verdict]) if isinstance(verdict, str) else verdict
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("end", type=int, nargs="?", help="the seed after the last")
     parser.add_argument("--save", type=Path, help="a folder for the graphs that fail, as text")
     options = parser.parse_args()
     seeds = range(options.first, options.first + 1 if options.end is None else options.end)
-    counts, failed = Counter(), []
+    counts, failed = Counter[str](), []
     for seed in seeds:
         verdict = check(case := generate(seed))
         for label, lines in (
