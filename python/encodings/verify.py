@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from iree.compiler import ir
 
 from kpad.encodings.interfaces import Encoding
+from kpad.encodings.layout import Layout
 from kpad.encodings.registry import encoded_type, encoding_of, storage_type
 from kpad.ir.locations import error_at
 from kpad.ir.ops import PACKED, SET_ENCODING, UNSET_ENCODING, find_ops, is_tensor
+
+_MOST_PADDING = 1 << 16
+_K_TILES = {("i8", ""): 4, ("f32", "bf16"): 2}  # by element and storage
 
 
 def verify_and_normalize(root: ir.Operation) -> None:
@@ -57,6 +61,21 @@ def _check_encoding(encoding: Encoding, plain: ir.Type) -> None:
         raise ValueError(f"panels need a static shape, which {plain} is not")
     if layout.panel and (layout.panel_dim in dims or layout.panel_dim >= plain.rank):
         raise ValueError(f"panel_dim = {layout.panel_dim} must be a dim of {plain} that is not k")
+    if max(layout.zeros, layout.gap, layout.panel) > _MOST_PADDING:
+        raise ValueError(f"zeros, gap and panel may each be at most {_MOST_PADDING}")
+    _check_storage(layout, plain)
+
+
+def _check_storage(layout: Layout, plain: ir.Type) -> None:
+    element, last = str(plain.element_type), layout.k_dims[-1]
+    if layout.storage and element != "f32":
+        raise ValueError(f"storage is for tensors of f32, which {plain} is not")
+    if layout.k_tile not in (0, _K_TILES.get((element, layout.storage))):
+        raise ValueError('k_tile must be 4 for a tensor of i8, or 2 with storage = "bf16"')
+    if layout.k_unit > 1 and (layout.gap or (plain.shape[last] + layout.zeros) % layout.k_unit):
+        raise ValueError(f"k and its zeros must make a multiple of {layout.k_unit}, with no gap")
+    if layout.bits and not layout.panel and (layout.bits != 8 or last != plain.rank - 1):
+        raise ValueError(f"{layout.storage} needs a panel; only int8 along the last dim does not")
 
 
 def _check_op(op: ir.Operation) -> None:

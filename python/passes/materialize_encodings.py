@@ -18,6 +18,7 @@ from kpad.ir.ops import (
 )
 from kpad.ir.regions import dissolve
 from kpad.passes.base import Compilation, Pass
+from kpad.passes.check_layouts import check_readers
 from kpad.passes.encoded_values import is_encoded_view, retype, shared_zeros
 from kpad.passes.junctions import Junctions, values_at
 from kpad.passes.materialize_storage import (
@@ -45,6 +46,7 @@ class MaterializeEncodings(Pass):
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         erase_dead_ops(module)
+        check_readers(module)
         for region in find_ops(module, REGION):
             if not any(encoding_of(v.type) for op in find_ops(region) for v in op.operands):
                 dissolve(region)

@@ -9,6 +9,7 @@ from kpad.ir.indexing import SOFTMAX
 from kpad.ir.ops import find_ops
 from kpad.ir.regions import enclosing_region
 from kpad.passes.base import Compilation, Pass
+from kpad.passes.check_layouts import check_writers
 from kpad.passes.encoded_values import hoist
 
 
@@ -22,6 +23,7 @@ class SetEncodings(Pass):
 
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         kind = encoding_class(self.encoding)
+        check_writers(module, compilation.weights)
         # Attention packs small blocks of its operands itself, whatever their layout.
         attentions = {enclosing_region(op) for op in find_ops(module, SOFTMAX)} - {None}
         for op in find_ops(module):
