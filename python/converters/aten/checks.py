@@ -15,6 +15,7 @@ from kpad.converters.aten.scalars import ops
 from kpad.converters.aten.tables import aten, graphs_of, translates
 from kpad.frontend.graphs import Names
 from kpad.frontend.nodes import Nodes
+from kpad.frontend.notes import FAILURE
 
 _TENSOR_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 
@@ -29,6 +30,7 @@ def _passed(g: Any, x: Any, holds: Any, message: str) -> Any:
     fails = g.Not(g.Cast(g.Squeeze(holds), to=DataType.BOOL))
     one = g.Gather([1], g.Cast(fails, to=DataType.INT64))
     one.producer().name = f"assertion: {message}"
+    one.producer().metadata_props[FAILURE] = "it does not hold"
     return g.Where(g.Cast(one, to=DataType.BOOL), x, g.CastLike(0, x))
 
 
