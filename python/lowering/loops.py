@@ -100,7 +100,6 @@ def repeat_while(
 ) -> tuple[Scalar, list[Tensor]]:
     """Like `repeat`, but the step's first result says whether to go on. Also gives the count."""
     # The scalars come last: IREE crashes if one before a tensor turns out constant and is dropped.
-    # Both are indices: at a branch, IREE's VM can move a 32-bit value over half of a 64-bit one.
     values = [*_values(b, initial, inside), b.sizes.value(0), starts.to(INDEX).value]
     most = None if limit is None else b.sizes.scalar(limit)
     types = [value.type for value in values]
