@@ -16,7 +16,7 @@ from kpad.ir.ops import body_of
 from kpad.ir.parsing import parse_module
 from kpad.lowering.graph import Lowered
 from kpad.lowering.mlir_indices import guard_indices
-from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults
+from kpad.lowering.mlir_repairs import add_shape_checks, avoid_iree_faults, branch_at_selects
 from kpad.lowering.mlir_sparse import make_constants_dense
 from kpad.lowering.signature import ENTRY
 from kpad.program import Signature, TensorSpec
@@ -59,6 +59,7 @@ def lower_mlir(module: ir.Module | ir.Operation, name: str, is_lenient: bool = F
             tuple(_spec(function, f"result{i}", each) for i, each in enumerate(kind.results)),
         )
         make_constants_dense(root)
+        branch_at_selects(root)
         # What follows knows linalg ops and their scalar bodies, not math on whole tensors.
         PassManager.parse("builtin.module(convert-elementwise-to-linalg)").run(root)
         add_shape_checks(root)

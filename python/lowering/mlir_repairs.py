@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from iree.compiler import ir
-from iree.compiler.dialects import cf, linalg
+from iree.compiler.dialects import cf, linalg, scf
 from onnx_ir import DataType
 
 from kpad.ir.constants import splat_of
 from kpad.ir.locations import describe
-from kpad.ir.ops import body_of, find_ops, replace_op
+from kpad.ir.ops import body_of, find_ops, is_tensor, replace_op
 from kpad.ir.shapes import Shapes
 from kpad.lowering import doubles, formulas
 from kpad.lowering.scalars import F32, F64, INDEX, Scalar
@@ -109,6 +109,20 @@ def _highest(index: ir.AffineExpr, last: dict[int, Dim]) -> Dim | None:
     if a is None or b is None:
         return None
     return a + b if isinstance(index, ir.AffineAddExpr) else a * b
+
+
+def branch_at_selects(module: ir.Operation) -> None:
+    """A select of one whole tensor or another is not elementwise, as their sizes may differ."""
+    for op in find_ops(module, "arith.select"):
+        condition, *choices = op.operands
+        if is_tensor(op.result) and not (op.result.type.has_static_shape or is_tensor(condition)):
+            with op.location, ir.InsertionPoint(op):
+                branch = scf.IfOp(condition, [op.result.type], has_else=True)
+                for block, value in zip(
+                    (branch.then_block, branch.else_block), choices, strict=True
+                ):
+                    scf.YieldOp([value], ip=ir.InsertionPoint(block))
+            replace_op(op, *branch.results)
 
 
 def avoid_iree_faults(module: ir.Operation) -> None:

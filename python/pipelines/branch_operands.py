@@ -25,7 +25,7 @@ def pass_operands_in_globals(module: ir.Operation) -> None:
 def _convert(region: ir.Region, slots: "_Slots") -> None:
     for block in list(region):
         if block.operations[-1].name == "cf.cond_br":
-            _give_operands_own_blocks(block.operations[-1])
+            give_operands_own_blocks(block.operations[-1])
     arrivals: dict[ir.Block, list[ir.Operation]] = {}
     for block in region:
         if (last := block.operations[-1].operation).name == "cf.br" and len(last.operands):
@@ -55,7 +55,7 @@ def _convert(region: ir.Region, slots: "_Slots") -> None:
             block.erase_argument(number)
 
 
-def _give_operands_own_blocks(branch: ir.OpView) -> None:
+def give_operands_own_blocks(branch: ir.OpView) -> None:
     """Leaves a conditional branch that has no operands but its condition."""
 
     def targets() -> Iterator[ir.Block]:

@@ -12,6 +12,7 @@ from iree.compiler.dialects import arith, cf
 from iree.compiler.passmanager import PassManager
 
 from kpad.ir.ops import body_of, find_ops, is_tensor, ops_of
+from kpad.pipelines.branch_operands import give_operands_own_blocks
 
 _FUNCTIONS = ("func.func", "util.func", "util.initializer")
 _CONTROL_FLOW = ("scf.for", "scf.if", "scf.while", "scf.index_switch", "scf.execute_region")
@@ -54,6 +55,25 @@ def _convert(function: ir.Operation) -> None:
     for op in list(_host_ops(function)):
         if op.name == "cf.switch":
             _test_cases_in_turn(op)
+    for fork in _forks(function):
+        give_operands_own_blocks(fork.opview)
+    for number, arm in enumerate(arm for fork in _forks(function) for arm in fork.successors):
+        _keep_apart(arm, number)
+
+
+def _forks(function: ir.Operation) -> list[ir.Operation]:
+    return [op for op in _host_ops(function) if op.name == "cf.cond_br"]
+
+
+def _keep_apart(arm: ir.Block, number: int) -> None:
+    """Two arms that are alike but for their tensors would become one, behind a select.
+
+    IREE does that select by the element, even where the two tensors differ in size.
+    """
+    with ir.InsertionPoint.at_block_begin(arm):
+        nothing = arith.constant(ir.IndexType.get(), 0)
+        mark = {"kpad.arm": ir.IntegerAttr.get(nothing.type, number)}
+        ir.Operation.create("util.optimization_barrier", [nothing.type], [nothing], mark)
 
 
 def _test_cases_in_turn(switch: ir.Operation) -> None:

@@ -53,6 +53,36 @@ def test_a_value_that_one_branch_hands_on_and_the_next_reads():
     check(parse(text), {"c": True}, {"c": False})
 
 
+@pytest.mark.parametrize("op", ["Identity", "Neg", "ReduceSum"])
+def test_an_if_whose_arms_are_alike_but_for_their_sizes(op):
+    text = f"""float[N] x, float[S] w, bool c => float[?] y {{
+        y = If(c) <then_branch = yes () => (float[] t) {{ t = {op}(x) }},
+            else_branch = no () => (float[] e) {{ e = {op}(w) }}>
+    }}"""
+    check(parse(text), {"c": True}, {"c": False})
+
+
+@pytest.mark.parametrize(
+    "picking",
+    [
+        "%picked = arith.select %c, %x, %w : !t",
+        "cf.cond_br %c, ^next(%x : !t), ^next(%w : !t) ^next(%picked: !t):",
+    ],
+)
+def test_a_choice_between_tensors_of_different_sizes(tmp_path, picking):
+    (tmp_path / "m.mlir").write_text(f"""!t = tensor<?xf32>
+        func.func @main(%x: !t, %w: !t, %flag: tensor<i1>) -> !t {{
+          %c = tensor.extract %flag[] : tensor<i1>
+          {picking}
+          %y = arith.negf %picked : !t
+          return %y : !t
+        }}""")
+    model, x, w = kpad.compile(tmp_path / "m.mlir"), np.arange(2, dtype="f"), np.ones(5, "f")
+    for flag in (True, False):
+        outputs = model.run(None, {"arg0": x, "arg1": w, "arg2": np.array(flag)})
+        assert_close(outputs, [-x if flag else -w])
+
+
 def test_a_module_for_irees_tools(tmp_path):
     model = parse(CARRIED_STACK)
     vmfb.write_module(compile_artifact(model), tmp_path)
