@@ -20,6 +20,7 @@ from kpad.kernels.pool import Pool
 from kpad.kernels.report import describe_region, flops_of
 from kpad.kernels.vector_length import add_length_check
 from kpad.passes.base import Compilation, Pass
+from kpad.passes.check_layouts import check_readers, check_writers
 from kpad.symbolic import ceildiv, product, total
 
 _FLOPS_PER_ELEMENT = 16  # what moving an element costs, in the same time
@@ -35,6 +36,8 @@ class GenerateKernels(Pass):
     def run(self, module: ir.Operation, compilation: Compilation) -> None:
         kernels: dict[Hashable, str] = {}
         cpu_tag, pool = None, Pool()
+        check_writers(module, compilation.weights)
+        check_readers(module)
         for region in find_ops(module, REGION):
             tag, shapes, name = tag_of(region) or gpu_tag_of(region), Shapes(), ""
             try:
