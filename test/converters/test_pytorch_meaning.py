@@ -191,7 +191,7 @@ def test_an_assertion_fails_the_call(compiled):
         return [x + 1]
 
     checked = compiled(function, torch.ones(3))
-    with pytest.raises(kpad.Error, match="x is positive"):
+    with pytest.raises(kpad.Error, match=r"x is positive.*does not hold"):
         checked(torch.tensor([1.0, -1, 1]))
     assert checked(torch.ones(3))[0].tolist() == [2, 2, 2]
 

@@ -25,6 +25,6 @@ def test_samples_give_eager_pytorchs_answers():
         for kind in ("float32", "extremes")
         for sample in TOOL["samples_of"](op, kind, count=1, seed=0)
     ]
-    assert len(samples) == 2 * len(OPS)
+    assert {sample.op.full_name for sample in samples} == set(OPS)
     TOOL["check"](samples)
     assert [f"{sample}: {sample.detail}" for sample in samples if sample.verdict != "right"] == []

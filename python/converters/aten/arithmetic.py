@@ -82,6 +82,11 @@ def _is_nan(op: Any, x: Any) -> Any:
     return KEEP if x.is_floating_point() else x != x
 
 
+@rewrites(aten.isfinite.default)
+def _is_finite(op: Any, x: Any) -> Any:
+    return KEEP if x.is_floating_point() else x == x
+
+
 @rewrites(aten.isinf.default, aten.isposinf.default, aten.isneginf.default)
 def _is_infinite(op: Any, x: Any) -> Any:
     """The exporter casts to float32 first, in which a large double is infinite."""

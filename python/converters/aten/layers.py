@@ -114,9 +114,9 @@ def _interpolate(op: Any, x: Any, output_size: Any, align_corners: bool, *scales
 
 @rewrites(aten._upsample_bicubic2d_aa.default, aten._upsample_bilinear2d_aa.default)
 def _antialias(op: Any, x: Any, output_size: Any, align_corners: bool, *scales: Any) -> Any:
-    if align_corners or not _fits_sizes(x, output_size, scales):
+    if x.dtype == torch.float64 or align_corners or not _fits_sizes(x, output_size, scales):
         raise Error(
-            "interpolate with antialias needs align_corners=False, "
+            "interpolate with antialias needs a type other than float64, align_corners=False, "
             "and a size or a scale_factor that gives a whole size"
         )
     return KEEP

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from kpad.frontend.facts import Op, Unsupported, fact_of
 from kpad.frontend.folding import check_indices
 from kpad.frontend.limits import MAX_ELEMENTS
+from kpad.frontend.notes import FAILURE
 from kpad.lowering import views
 from kpad.lowering.builder import Builder
 from kpad.lowering.ops.reductions import reduce
@@ -55,6 +56,7 @@ def _end_of_range(op: Call) -> Dim | None:
 
 def _check_axis(b: Builder, op: Call, axis: int) -> None:
     size, cause = op[0].shape[axis], f"an index is out of range for axis {axis}"
+    cause = op.node.metadata_props.get(FAILURE, cause)
     if op.fact(1).tensor is None:
         has_any = minimum(product(op.shape(1)), 1)
         b.sizes.require_at_most(has_any, size, cause)
