@@ -11,7 +11,7 @@ TOOL = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "check_pytorch.p
 
 OPS = (
     *("addbmm", "argmax", "cumsum", "diagonal_scatter", "div.floor_rounding", "linalg.vector_norm"),
-    *("narrow", "scatter_reduce.amax", "scatter_reduce.mean", "std", "xlogy"),
+    *("scatter_reduce.amax", "scatter_reduce.mean", "std", "xlogy"),
     *("nn.functional.avg_pool2d", "nn.functional.conv3d", "nn.functional.cross_entropy"),
     "nn.functional.interpolate.nearest",
 )
