@@ -101,7 +101,7 @@ def _elements(attribute: ir.Attribute, dtype: Any) -> Array:
     if not len(attribute):
         return np.empty(0, dtype)
     raw: Array = np.array(_as_bits(attribute) if dtype is ml_dtypes.bfloat16 else attribute)
-    return raw.view(np.dtype(dtype))
+    return np.asarray(raw.view(np.dtype(dtype)))
 
 
 def _as_bits(floats: ir.Attribute) -> ir.Attribute:
