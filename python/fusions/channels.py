@@ -21,6 +21,7 @@ from kpad.weights import Array
 
 def per_channel(constant: ir.Value, data: ir.Value, axis: int = 1) -> Array:
     """The constant's value for each index along an axis of `data`, if it varies along no other."""
+    require(-rank(data) <= axis < rank(data), f"{constant.name} is not one value per channel")
     [channels] = static([dims(data)[axis]])
     sizes = list((1,) * (rank(data) - rank(constant)) + dims(constant))
     fits = len(sizes) == rank(data) and sizes.pop(axis) in (1, channels) and set(sizes) <= {1}

@@ -42,6 +42,8 @@ CASES = [
         s = Mul(K, x) y = Conv <group = 2, pads = [1, 1, 1, 1]> (s, W, B) }}""", "Conv"),
     Fires("mul_conv", "transposed", f"""{UP}, float[4,1,1] K => y {{
         s = Div(x, K) y = ConvTranspose <group = 2> (s, W, B) }}""", "ConvTranspose"),
+    Stays("mul_conv", "raises the rank", """float[4] x, float[2,3,1] W, float[1,3,1] K
+        => y { s = Mul(x, K) y = Conv(s, W) }""", "per channel"),
     Stays("mul_conv", "widens the input", """float[1,1,4,4] x, float[2,3,1,1] W, float[3,1,1] K
         => y { s = Mul(x, K) y = Conv(s, W) }""", "per channel"),
 ]
