@@ -34,7 +34,8 @@ def test_pytests_skips(tmp_path):
     assert names("x86_64") == names("aarch64") | {"test_emulated"}
 
 
-def test_lits_unsupported_tests_and_a_missing_report(tmp_path):
+def test_lits_unsupported_tests_and_a_missing_report(monkeypatch, tmp_path):
+    monkeypatch.delenv("LIT_OPTS", raising=False)  # in CI, it names another report
     settings = "config.name = 'x'; config.suffixes = ['.txt']; config.test_format = ShTest()"
     (tmp_path / "lit.cfg.py").write_text(f"from lit.formats import ShTest; {settings}")
     (tmp_path / "runs.txt").write_text("RUN: true\n")
