@@ -14,6 +14,7 @@ import onnx_ir
 from kpad.errors import Error
 from kpad.frontend.graphs import first_line
 
+_OLDEST = "2.13"  # earlier exporters have faults that kpad does not correct
 _CHATTY_LOGGERS = ("onnx_ir", "onnxscript", "torch.onnx._internal.exporter._registration")
 
 
@@ -29,6 +30,9 @@ def export_module(
         import torch
     except ImportError:
         raise Error("example_inputs is for PyTorch modules: pip install 'kpad[torch]'") from None
+    if torch.__version__ < _OLDEST:
+        found = f"PyTorch {torch.__version__} is installed"
+        raise Error(f"{found}, and kpad needs {_OLDEST} or later: pip install -U torch")
     from kpad.converters import aten
 
     if not isinstance(module, torch.nn.Module):

@@ -143,3 +143,9 @@ def test_gradients_match_autograd(network):
         expected = torch.autograd.grad(y, (x, *parameters), seed)
         for ours, theirs in zip(actual, expected, strict=True):
             torch.testing.assert_close(torch.from_numpy(ours), theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_an_old_pytorch_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    with pytest.raises(kpad.Error, match=r"PyTorch 2\.9\.1 is installed, and kpad needs 2\.13"):
+        kpad.compile(nn.ReLU(), example_inputs=(torch.ones(2),))
