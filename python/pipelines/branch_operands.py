@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from iree.compiler import ir
 from iree.compiler.dialects import cf
 
-from kpad.ir.ops import body_of, ops_of
+from kpad.ir.ops import body_of, is_used, ops_of, producer
 
 
 def pass_operands_in_globals(module: ir.Operation) -> None:
@@ -26,21 +26,16 @@ def _convert(region: ir.Region, slots: "_Slots") -> None:
     for block in list(region):
         if block.operations[-1].name == "cf.cond_br":
             give_operands_own_blocks(block.operations[-1])
-    arrivals: dict[ir.Block, list[ir.Operation]] = {}
-    for block in region:
-        if (last := block.operations[-1].operation).name == "cf.br" and len(last.operands):
-            arrivals.setdefault(last.successors[0], []).append(last)
-    for block, branches in arrivals.items():
+    bypass_unchanged_arguments(region)
+    for block, branches in _arrivals(region).items():
         held = []
         for number, argument in enumerate(block.arguments):
-            given = [branch.operands[number] for branch in branches]
-            if len(sources := set(given) - {argument}) == 1:  # a loop leaves it as it is
-                argument.replace_all_uses_with(sources.pop())
+            if not is_used(argument):
                 continue
             name = slots.add(argument.type)
-            for branch, value in zip(branches, given, strict=True):
+            for branch in branches:
                 with ir.InsertionPoint(branch):
-                    _store(value, name)
+                    _store(branch.operands[number], name)
             held.append((argument, name))
         with ir.InsertionPoint(block.operations[0]):
             for argument, name in held:
@@ -53,6 +48,35 @@ def _convert(region: ir.Region, slots: "_Slots") -> None:
             branch.erase()
         for number in reversed(range(len(block.arguments))):
             block.erase_argument(number)
+
+
+def bypass_unchanged_arguments(region: ir.Region) -> None:
+    """Uses the value itself where a loop only passes it on. Only `cf.br` may have operands."""
+    arrivals, has_changed = _arrivals(region), True
+    while has_changed:  # an outer loop's argument comes free after an inner one's
+        has_changed = False
+        for block, branches in arrivals.items():
+            for number, argument in enumerate(block.arguments):
+                given = (branch.operands[number] for branch in branches)
+                sources = {value for value in given if _untied(value) != argument}
+                if len(sources) == 1 and is_used(argument):
+                    argument.replace_all_uses_with(sources.pop())
+                    has_changed = True
+
+
+def _untied(value: ir.Value) -> ir.Value:
+    while tie := producer(value, "flow.tensor.tie_shape"):
+        value = tie.operands[0]
+    return value
+
+
+def _arrivals(region: ir.Region) -> dict[ir.Block, list[ir.Operation]]:
+    """The branches that give each block its arguments."""
+    arrivals: dict[ir.Block, list[ir.Operation]] = {}
+    for block in region:
+        if (last := block.operations[-1].operation).name == "cf.br" and len(last.operands):
+            arrivals.setdefault(last.successors[0], []).append(last)
+    return arrivals
 
 
 def give_operands_own_blocks(branch: ir.OpView) -> None:

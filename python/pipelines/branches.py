@@ -12,7 +12,7 @@ from iree.compiler.dialects import arith, cf
 from iree.compiler.passmanager import PassManager
 
 from kpad.ir.ops import body_of, find_ops, is_tensor, ops_of
-from kpad.pipelines.branch_operands import give_operands_own_blocks
+from kpad.pipelines.branch_operands import bypass_unchanged_arguments, give_operands_own_blocks
 
 _FUNCTIONS = ("func.func", "util.func", "util.initializer")
 _CONTROL_FLOW = ("scf.for", "scf.if", "scf.while", "scf.index_switch", "scf.execute_region")
@@ -57,6 +57,8 @@ def _convert(function: ir.Operation) -> None:
             _test_cases_in_turn(op)
     for fork in _forks(function):
         give_operands_own_blocks(fork.opview)
+    # IREE can give a tensor that a loop only passes on another lifetime than its source's.
+    bypass_unchanged_arguments(function.regions[0])
     for number, arm in enumerate(arm for fork in _forks(function) for arm in fork.successors):
         _keep_apart(arm, number)
 

@@ -202,3 +202,15 @@ def test_mlir_input(tmp_path, dialect, code, after_none, after_two):
     for count, expected in ((0, after_none), (2, after_two)):
         outputs = model.run(None, {"arg0": x, "arg1": np.array(count, np.int32)})
         assert_close(outputs, [expected(np.tanh(x), x ** (count + 1)), np.tanh(x)])
+
+
+@pytest.mark.parametrize("rows", ["3", "N"])
+def test_an_output_that_a_later_loop_only_passes_on(rows):
+    state = f"float[1,{rows},3]"
+    model = parse(f"""int64 n, float[5,{rows},4] x, float[1,12,4] W, float[1,12,3] R
+        => {state} h, {state} same, float[?,5,{rows},4] stack {{
+        y, h = LSTM <hidden_size = 3> (x, W, R)
+        same, stack = Loop(n, "", h) <body = step (int64 i, bool c, {state} v)
+            => (bool d, {state} w, float[] row) {{ d = Identity(c) w = Identity(v) row = Sin(x) }}>
+    }}""")
+    check(model)
