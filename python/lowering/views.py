@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from operator import mul
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg, tensor
+from iree.compiler.dialects import flow, linalg, tensor
 
 from kpad.frontend.facts import Shape
 from kpad.frontend.geometry import Span
@@ -128,12 +128,18 @@ def _regroup(b: Builder, x: Tensor, target: Sequence[Dim]) -> ir.Value:
     groups = _groups(source, target) if source and target else []
     if not target:
         value = cast_type(value, tensor_type([1] * len(source), x.dtype))
+    collapsed = [product(source[axis] for axis in axes) for axes, _ in groups]
     if len(groups) < len(source):
-        merged = [product(source[axis] for axis in axes) for axes, _ in groups]
-        kind = tensor_type(merged if target else [], x.dtype)
+        kind = tensor_type(collapsed if target else [], x.dtype)
         value = tensor.CollapseShapeOp(kind, value, _reassociation([g for g, _ in groups])).result
     merged = [product(target[axis] for axis in axes) for _, axes in groups]
     value = cast_type(value, tensor_type(merged, x.dtype))
+    dynamic = [pair for pair in zip(merged, collapsed, strict=True) if symbols_of(pair[0])]
+    if len(dynamic) > 1 and any(new != old for new, old in dynamic):
+        # Equal counts of elements make these sizes equal only if no other is 0.
+        # The barrier keeps IREE from returning an input as it is.
+        hidden = ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
+        value = flow.tensor_tie_shape(hidden, b.dynamic(merged), results=[value.type])
     if len(groups) < len(target):
         spread = target if source else [1] * len(target)
         value = tensor.ExpandShapeOp(

@@ -228,3 +228,12 @@ def test_sizes_whose_formulas_are_too_long_to_keep(monkeypatch):
 def test_pads_that_are_an_input_on_every_axis():
     model = parse("float[2,3,2,3] x, int64[8] pads { y = Pad(x, pads, 9.0) }")
     check(model, {"pads": [1, 0, 2, 0, 1, 0, 1, 3]}, {"pads": [0, -1, 2, 1, -1, 2, -1, -2]})
+
+
+def test_a_reshape_of_an_empty_tensor_has_its_new_sizes():
+    model = parse("""float[N,S] x, float[2,T] z {
+        rows = Shape <end = 1> (x) columns = Shape <start = 1> (z)
+        shape = Concat <axis = 0> (rows, columns)
+        alone = Reshape <allowzero = 1> (x, shape)
+        piece = Reshape <allowzero = 1> (x, shape) joined = Concat <axis = 0> (piece, z) }""")
+    check(model, {"N": 0, "S": 3, "T": 7}, {"N": 2, "S": 3, "T": 3})
