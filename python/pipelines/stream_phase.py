@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from iree.compiler import ir
+from iree.compiler.dialects import flow as flow_ops
+from iree.compiler.dialects import tensor
 
 from kpad.errors import Error
+from kpad.ir.arithmetic import index_constant
 from kpad.ir.context import new_context
-from kpad.ir.ops import ops_of
+from kpad.ir.ops import find_ops, is_tensor, ops_of
 from kpad.ir.tools import bytecode_of, run_iree_opt
 
 OWN_BINDINGS = "--iree-scheduling-optimize-bindings=false"
@@ -22,11 +25,38 @@ AFFINITY_ROUNDS = "--iree-stream-affinity-solver-max-iterations=1000000"
 _PATTERNS = Path(__file__).with_name("align_by_division.mlir")
 _CLEAN_UP = "iree-stream-cleanup-pipeline"
 _ELIDE_TIMEPOINTS = ["iree-stream-elide-timepoints", _CLEAN_UP] * 2
+_TWO_LIFETIMES = "type mismatch for bb argument"
 _GAVE_UP = "failed to solve for timepoint coverage"
 
 
 def run_stream_phase(flow: bytes, flags: Sequence[str]) -> bytes:
     """From the end of the flow phase, as MLIR bytecode. `flags` are those of `iree-compile`."""
+    try:
+        return _schedule(flow, flags)
+    except Error as failure:
+        if _TWO_LIFETIMES not in str(failure):
+            raise
+    return _schedule(_with_own_branch_operands(flow), flags)
+
+
+def _with_own_branch_operands(flow: bytes) -> bytes:
+    """Copies each tensor that a branch hands on and that something else reads too.
+
+    IREE can give one that is also an output another lifetime than the block's argument.
+    """
+    module = ir.Module.parse(flow, new_context())
+    for branch in find_ops(module.operation, "cf.br"):
+        with module.context, branch.location, ir.InsertionPoint(branch):
+            for number, value in enumerate(branch.operands):
+                if is_tensor(value) and len(list(value.uses)) > 1:
+                    dynamic = filter(value.type.is_dynamic_dim, range(value.type.rank))
+                    sizes = [tensor.dim(value, index_constant(axis)) for axis in dynamic]
+                    copy = flow_ops.tensor_clone(value, sizes, results=[value.type])
+                    branch.operands[number] = copy
+    return bytecode_of(module.operation)
+
+
+def _schedule(flow: bytes, flags: Sequence[str]) -> bytes:
     try:
         return _run(flow, flags, _ELIDE_TIMEPOINTS)
     except Error as failure:

@@ -7,10 +7,11 @@ from graph_generator.graphs import LEAST_OPS, MOST_OPS, RUNS, generate
 from graph_generator.scopes import all_nodes, count_ops
 
 SAMPLE = range(16)
+FAULTS_OF_IREE = [739, 755, 823]  # these seeds have branches that it got wrong or refused
 CONTROL_FLOW = {"If", "Loop", "Scan"}
 
 
-@pytest.mark.parametrize("seed", SAMPLE)
+@pytest.mark.parametrize("seed", [*SAMPLE, *FAULTS_OF_IREE])
 def test_a_random_graph(seed):
     case = generate(seed)
     verdict = compare(case, reference_results(case))
