@@ -1,8 +1,10 @@
 """Calls a function of an IREE module on NumPy arrays, copying as little as it can."""
 
+import ctypes
 import operator
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -81,6 +83,7 @@ class Session:
     ) -> None:
         """The default `seed` is fixed, so that two versions of a module can be compared."""
         self.process = os.getpid()
+        _sessions.add(self)
         self._result_types = result_types
         self._lock = threading.Lock()
         self._staging: dict[int, _Staging] = defaultdict(_Staging)
@@ -209,6 +212,16 @@ class Session:
         self._arguments = _argument_list(arrays, buffers)
         views = zip(self._invoke(self._arguments), self._result_types, strict=True)
         return [DeviceArray(tuple(v.shape), dtype, memory, v.get_buffer()) for v, dtype in views]
+
+
+def _keep_inherited_sessions() -> None:
+    """Freeing one takes its allocator's lock, which a thread of the parent may have held."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_keep_inherited_sessions)
 
 
 def _argument_list(arrays: Sequence[Array | DeviceArray], buffers: Sequence[Any]) -> Any:

@@ -4,6 +4,7 @@ import multiprocessing
 import resource
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -99,3 +100,16 @@ def test_dropped_models_leave_no_threads():
     for thread in set(threading.enumerate()) - before:
         thread.join(60)
         assert not thread.is_alive()
+
+
+def test_a_child_does_not_free_its_parents_session():
+    [case], model = make_cases([20]), kpad.compile(MODEL, threads=1)
+    inherited = weakref.ref(model._session)
+
+    def in_child():
+        sys.exit(7 if is_right(model, *case) and inherited() not in (None, model._session) else 1)
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(300)
+    assert child.exitcode == 7
