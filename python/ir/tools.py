@@ -27,6 +27,8 @@ _TO_OBJECT = [
     "--verify=false",
 ]
 _EMPTY_EXECUTABLE = "hal.executable.source public @kernels { builtin.module {} }"
+_FRONT_END_DIALECTS = (b"chlo", b"stablehlo", b"tm_tensor", b"torch", b"torch_c", b"tosa", b"vhlo")
+_BYTECODE_MAGIC = b"ML\xefR"
 _FATAL = "LLVM ERROR"  # LLVM then exits as it does for a fault in the input
 _SHOWN_LINES = 6
 _SHOWN_COLUMNS = 400
@@ -34,7 +36,19 @@ _SHOWN_COLUMNS = 400
 
 def run_iree_compile(mlir: str | bytes, flags: Sequence[str]) -> bytes:
     source = mlir.encode() if isinstance(mlir, str) else mlir
-    return _run("iree-compile", source, [*_KEEP_PRECISION, *flags])
+    return _run("iree-compile", source, [*_KEEP_PRECISION, *_input_flags(source, flags), *flags])
+
+
+def _input_flags(source: bytes, flags: Sequence[str]) -> list[str]:
+    """Turns IREE's front ends off for a module that does not even mention their dialects.
+
+    They load a thousand ops, whose patterns each clean-up then collects anew.
+    """
+    if any(flag.startswith(("--iree-input-type=", "--compile-from=")) for flag in flags):
+        return []
+    end = b"\0" if source.startswith(_BYTECODE_MAGIC) else b"."  # of a dialect's name
+    is_needed = any(name + end in source for name in _FRONT_END_DIALECTS)
+    return [] if is_needed else ["--iree-input-type=none"]
 
 
 def run_iree_opt(source: bytes, flags: Sequence[str]) -> bytes:
