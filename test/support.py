@@ -72,7 +72,9 @@ def assert_matches_onnxruntime(model, feeds=None, *, padding="auto", target="cpu
 
 def count_dispatches(model):
     """Kernels, copies and fills in IREE's own schedule for the model."""
-    from kpad.ir.tools import run_iree_compile
+    from kpad.handoff.workarounds.flags import flags_for
+    from kpad.handoff.workarounds.kernel_bodies import take_bodies
+    from kpad.ir.tools import bytecode_of, run_iree_compile
     from kpad.passes.base import Compilation
     from kpad.pipelines.named import passes_for
 
@@ -81,8 +83,8 @@ def count_dispatches(model):
     with module.context, module.location:
         for step in passes_for(Options()):
             step.run(module, compilation)
-    text = run_iree_compile(
-        str(module), [*find_target("cpu").flags, "--compile-to=stream"]
-    ).decode()
+        take_bodies(module)
+    flags = [*flags_for(find_target("cpu")), "--compile-to=stream", "--mlir-disable-threading"]
+    text = run_iree_compile(bytecode_of(module), flags).decode()
     entry = text[text.index("util.func public @main(") :].split("\n  }\n")[0]
     return sum(entry.count(f"stream.cmd.{kind} ") for kind in ("dispatch", "copy", "fill"))

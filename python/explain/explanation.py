@@ -23,6 +23,7 @@ from kpad.handoff.bytecode import compile_to_stream
 from kpad.handoff.generation import generate_kernels
 from kpad.handoff.stored import stored_module
 from kpad.handoff.workarounds.flags import OWN_BINDINGS
+from kpad.handoff.workarounds.kernel_bodies import take_bodies
 from kpad.ir.remarks import remarks_of
 from kpad.passes.base import Compilation
 from kpad.passes.notes import recorded_fusions
@@ -80,6 +81,7 @@ def explain(
     with stored_module(program) as resolved:
         generated, compilation = resolved.clone(ip=False).operation, Compilation(program.weights)
         generate_kernels(generated, compilation)
+        take_bodies(generated)
         # Bindings are otherwise merged, which hides the buffers in them but does not move any.
         stream = compile_to_stream(generated, program.described(), OWN_BINDINGS)
         decompose_attentions(resolved)  # so that both products of each are listed
