@@ -1,5 +1,6 @@
 """Each artifact in runtime/stored must load, run, explain and emit in every later kpad."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -11,11 +12,14 @@ import pytest
 from c_programs import run_in_c
 from cli.conftest import kpad_command  # noqa: F401
 from emulation import emulate
+from iree.compiler import ir
 from stored_models import FOLDER, MODELS
 from support import assert_close, needs_device
 
 import kpad
 from kpad.artifacts import load_artifact
+from kpad.ir.context import new_context
+from kpad.migrations.ir import _STEPS
 from kpad.migrations.manifests import FORMAT
 from kpad.runtime import artifact as artifacts
 from kpad.runtime.artifact import Artifact, write_artifact
@@ -67,6 +71,32 @@ def results_by_target(fixture, folder):
     return results
 
 
+@functools.cache
+def migrations_of(fixture):
+    """The steps that change its IR."""
+    artifact, changing = Artifact(fixture), set()
+    with new_context(), ir.Location.unknown():
+        for target in artifact.targets:
+            program = artifact.variant(target).program()
+            module = ir.Module.parse(program.resolved_ir).operation
+            for step in _STEPS:
+                before = str(module)
+                step(module, program.weights)
+                if str(module) != before:
+                    changing.add(step)
+    return changing
+
+
+def is_worth_compiling(fixture):
+    """Whether it is old, and the first of its model's files to go through those migrations."""
+    earlier = FIXTURES[: FIXTURES.index(fixture)]
+    return Artifact(fixture).format < FORMAT and not any(
+        migrations_of(fixture) <= migrations_of(other)
+        for other in earlier
+        if stored_model(other) is stored_model(fixture)
+    )
+
+
 def test_the_current_format_has_every_fixture():
     assert all((FOLDER / f"format{FORMAT}-{name}.kpad").exists() for name in MODELS)
 
@@ -74,8 +104,8 @@ def test_the_current_format_has_every_fixture():
 @each_fixture
 def test_it_runs_as_it_is_and_when_compiled_again(fixture, tmp_path, monkeypatch):
     before = results_by_target(fixture, tmp_path)
-    if Artifact(fixture).format == FORMAT and not IS_THOROUGH:
-        return  # its IR has been through no migration
+    if not (IS_THOROUGH or is_worth_compiling(fixture)):
+        return
     monkeypatch.setattr(artifacts, "OLDEST_RUNNABLE_FORMAT", Artifact(fixture).format + 1)
     again = load_artifact(fixture)
     assert again.path != fixture
