@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import pytest
 
@@ -11,8 +12,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Vulkan comes last: lavapipe keeps two cores busy from when its device is opened."""
-    items.sort(key=lambda item: "vulkan" in devices_of(item))
+    """Vulkan comes last: lavapipe keeps two cores busy from when its device is opened.
+
+    The tuner's long tests come first, or one worker would still be at them by then.
+    """
+    items.sort(key=lambda item: ("vulkan" in devices_of(item), item.path.parent.name != "tuning"))
+
+
+def pytest_collection_finish():
+    """PyTorch, JAX and the rest are imported by now. No later collection need walk them."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
