@@ -1,41 +1,34 @@
 """A layer's mixture of experts, as two grouped matmuls over rows that are sorted by expert."""
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
 from kpad.graph.builder import ModelBuilder
 from kpad.graph.experts import grouped_matmul, route
 from kpad.graph.notes import EXACT, IN_RANGE
 from kpad.llm.description import Experts
+from kpad.llm.expert_names import ExpertMatrices, expert_names
 from kpad.llm.layers import Layers
 
 
 def add_experts(layers: Layers, experts: Experts, x: ir.Value) -> ir.Value:
-    g, width = layers.g, layers.config.width
-    # A checkpoint may be saved under the names that transformers uses in memory.
-    is_own = f"{g.prefix}.mlp.gate.weight" not in layers.tensors
-    module = experts.module if is_own else "mlp"
+    g, config = layers.g, layers.config
+    names = expert_names(config, experts, layers.tensors, g.prefix)
     normed = layers.norm(x, "post_attention_layernorm")
-    scores = layers.linear(normed, width, {f"{module}.gate": experts.count}, bias=False)
+    scores = layers.linear(normed, config.width, {names.router: experts.count}, bias=False)
     g.graph[-1].metadata_props[EXACT] = "true"  # a small error would choose another expert
     routing = route(g, scores, experts.chosen, experts.normalizes)
 
-    def product(rows: ir.Value, whole: str, parts: Sequence[str], n: int, k: int) -> ir.Value:
-        """The experts' weights are one tensor, or else each has its `parts`, of shape [n, k]."""
-        prefix, shape = f"{g.prefix}.{module}.experts", [experts.count, len(parts) * n, k]
-        if f"{prefix}.{whole}" in layers.tensors:
-            weights = layers.weight([f"{prefix}.{whole}"], shape[:1], *shape[1:])
+    def product(rows: ir.Value, matrices: ExpertMatrices) -> ir.Value:
+        shape = matrices.shape
+        if matrices.whole:
+            weights = layers.weight([matrices.whole], shape[:1], *shape[1:])
         else:
-            keys = [f"{prefix}.{e}.{part}.weight" for e in range(experts.count) for part in parts]
-            weights = layers.weight(keys, [n] * len(keys), k, shape=shape)
+            keys = [key for own in matrices.parts for key in own]
+            weights = layers.weight(keys, [matrices.part_rows] * len(keys), shape[2], shape=shape)
         return grouped_matmul(g, rows, g.Transpose(weights, perm=[0, 2, 1]), routing.experts)
 
-    gate, up, down = experts.projections
-    both = product(
-        _rows(g, normed, routing.tokens), "gate_up_proj", [gate, up], experts.width, width
-    )
-    results = product(layers.gated(both, experts.width), "down_proj", [down], width, experts.width)
+    both = product(_rows(g, normed, routing.tokens), names.gate_up)
+    results = product(layers.gated(both, experts.width), names.down)
     weighted = g.Mul(_rows(g, results, routing.places), g.Unsqueeze(routing.shares, [2]))
     return g.Add(x, g.ReduceSum(weighted, [1], keepdims=0))
 

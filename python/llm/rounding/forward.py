@@ -8,6 +8,7 @@ import numpy as np
 
 from kpad.base.weights import Array
 from kpad.llm.description import Config, Experts
+from kpad.llm.expert_names import ExpertMatrices, expert_names
 from kpad.llm.rounding.workers import Workers, cuts
 from kpad.llm.tensors import Tensors, table_names
 
@@ -72,31 +73,29 @@ class Forward:
         return self._norm(y, "post_feedforward_layernorm") if c.output_norms else y
 
     def _experts(self, x: Array, experts: Experts) -> Array:
-        width, is_own = self._config.width, f"{self._prefix}.mlp.gate.weight" not in self._tensors
-        module = f"{self._prefix}.{experts.module if is_own else 'mlp'}"
+        names = expert_names(self._config, experts, self._tensors, self._prefix)
         normed = self._norm(x, "post_attention_layernorm")
-        router = self._read(f"{module}.gate.weight", experts.count, width)
+        router = self._read(f"{self._prefix}.{names.router}.weight", experts.count, x.shape[1])
         odds = _softmax(normed @ router.astype(np.float32).T)
         chosen = np.argsort(-odds, axis=1, kind="stable")[:, : experts.chosen]
         shares = np.take_along_axis(odds, chosen, axis=1)
         if experts.normalizes:
             shares /= shares.sum(axis=1, keepdims=True)
 
-        def product(rows: Array, expert: int, whole: str, parts: Sequence[str], n: int) -> Array:
-            key, k = f"{module}.experts.{whole}", rows.shape[1]
-            if key in self._tensors:
-                matrices = {key: self._read(key, experts.count, len(parts) * n, k)[expert]}
+        def product(rows: Array, expert: int, stored: ExpertMatrices) -> Array:
+            if stored.whole:
+                matrices = {stored.whole: self._read(stored.whole, *stored.shape)[expert]}
             else:
-                keys = [f"{module}.experts.{expert}.{part}.weight" for part in parts]
-                matrices = {key: self._read(key, n, k) for key in keys}
+                shape = stored.part_rows, stored.shape[2]
+                matrices = {key: self._read(key, *shape) for key in stored.parts[expert]}
             return self._workers.product(rows, self._visit(matrices, rows).T)
 
-        y, (gate, up, down) = np.zeros_like(x), experts.projections
+        y = np.zeros_like(x)
         for expert in range(experts.count):
             tokens, places = np.nonzero(chosen == expert)
-            both = product(normed[tokens], expert, "gate_up_proj", [gate, up], experts.width)
+            both = product(normed[tokens], expert, names.gate_up)
             hidden = self._gated(both) * shares[tokens, places, None]
-            y[tokens] += product(hidden, expert, "down_proj", [down], width)
+            y[tokens] += product(hidden, expert, names.down)
         return y
 
     def _linear(self, x: Array, widths: dict[str, int], bias: bool) -> Array:
