@@ -60,6 +60,7 @@ class StoredLanguageModel:
             del os.environ["KPAD_CACHE_DIR"]
 
     def case(self, size):
+        """Files from before batches have no input `spans`."""
         tokens = np.arange(size) * 23 % 256
         angles = np.outer(
             range(size), tiny_checkpoints._frequencies(tiny_checkpoints.CONFIGS["llama31"])
@@ -67,6 +68,7 @@ class StoredLanguageModel:
         cos, sin = np.cos(angles), np.sin(angles)
         rotations = np.hstack([cos, cos, -sin, sin]).reshape(size, 2, -1).astype(np.float32)
         feeds = {"tokens": tokens, "rotations": rotations, "scored": tokens, "sequence": tokens}
+        feeds["spans"] = np.outer(np.arange(size), [0, 1])
         cache_type = np.float32 if self.precision == "f32" else np.float16
         feeds |= {f"cache_{layer}": np.zeros((1, 4, 16, 32), cache_type) for layer in range(2)}
         return feeds, [tiny_checkpoints.reference_logits("llama31", tokens).astype(np.float32)]

@@ -48,9 +48,10 @@ def stored_model(fixture):
 
 def check(run, fixture, sizes=(1, 11)):
     """Returns the first output of the last call."""
+    names = {spec.name for spec in Artifact(fixture).signature.inputs}
     for size in sizes:
         feeds, expected = stored_model(fixture).case(size)
-        actual = run(feeds)
+        actual = run({name: feed for name, feed in feeds.items() if name in names})
         assert_close(actual[: len(expected)], expected, stored_model(fixture).tolerance)
     return actual[0]
 
