@@ -1,5 +1,6 @@
 """A compiled language model in a file of its own."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -8,13 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from llm import stored_gguf
 from llm.tiny_checkpoints import BOS, EOS, reference_logits
 
 import kpad.llm
 from kpad.base.signature import Metadata
 from kpad.cli.main import main
 from kpad.llm.compiled import _VERSION
-from kpad.runtime.artifact import write_artifact
+from kpad.migrations.manifests import FORMAT
+from kpad.runtime import artifact as artifacts
+from kpad.runtime.artifact import Artifact, write_artifact
 from kpad.targets import host_architecture
 
 
@@ -57,6 +61,19 @@ def test_what_each_version_saved_still_replies(version):
     list(reply := loaded.stream("hi", max_tokens=6))
     expected = reference_logits("llama31", tokens + reply.tokens[:-1])[len(tokens) - 1 :]
     assert reply.tokens == expected.argmax(axis=1).tolist()
+
+
+@pytest.mark.skipif(host_architecture() != "x86_64", reason="it needs AVX2")
+def test_what_was_saved_from_a_gguf_file_keeps_its_logits(monkeypatch):
+    """Once its format is old, it is also compiled again, as the files in runtime/stored are."""
+    models, stored_format = [kpad.llm.load(stored_gguf.PATH)], Artifact(stored_gguf.PATH).format
+    if stored_format < FORMAT or os.environ.get("KPAD_ALL_STORED"):
+        monkeypatch.setattr(artifacts, "OLDEST_RUNNABLE_FORMAT", stored_format + 1)
+        models.append(kpad.llm.load(stored_gguf.PATH))
+    expected = stored_gguf.expected_logits(tokens := [*b"Once upon a time, there was"])
+    for loaded in models:
+        np.testing.assert_allclose(loaded.logits(tokens), expected, atol=1e-3)
+        np.testing.assert_allclose(loaded.logits(tokens[:1]), expected[:1], atol=1e-3)
 
 
 @pytest.mark.parametrize(

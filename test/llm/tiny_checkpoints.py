@@ -146,10 +146,11 @@ def write_tokenizer(folder: Path):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def reference_logits(name, tokens, **changes):
+def reference_logits(name, tokens, weights=None, **changes):
     """In f64, over the whole sequence at once, with no cache. `changes` alter the config."""
     config = {**CONFIGS[name], **changes}
-    weights = {key: value.astype(np.float64) for key, value in random_weights(name).items()}
+    weights = weights or random_weights(name)
+    weights = {key: value.astype(np.float64) for key, value in weights.items()}
     size, count = head_size(config), len(tokens)
     turns = np.exp(1j * np.outer(np.arange(count), _frequencies(config)))
     distance = np.subtract.outer(np.arange(count), np.arange(count))
