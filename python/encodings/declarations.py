@@ -2,8 +2,8 @@
 
 A constant's `kpad.weight` gives a format that holds it exactly, and an identity if it is tied.
 `kpad.head` marks a contraction as a model's output head, and `kpad.exact` one that no precision
-rounds. `kpad.searched` marks a module whose undeclared weights have been searched. They all go
-when the constants are packed.
+rounds. `kpad.searched` marks a module whose undeclared weights have been searched. They go when the
+constants are packed, but for `kpad.exact`, which the matmul kernel reads.
 """
 
 from dataclasses import dataclass, replace
@@ -98,6 +98,6 @@ def declare_exact(contraction: ir.Operation) -> None:
 
 
 def erase_declarations(op: ir.Operation) -> None:
-    for name in (WEIGHT, HEAD, EXACT, SEARCHED):
+    for name in (WEIGHT, HEAD, SEARCHED):
         if name in op.attributes:
             del op.attributes[name]

@@ -14,7 +14,7 @@ from kpad.llm.decoder import Decoder
 from kpad.llm.kv_cache import KvCache
 from kpad.llm.runner import MOST_TOGETHER
 
-_BLOCK = 128  # keys that attention takes at a time; no block holds those of two sequences
+_BLOCK = 128  # keys that attention takes at a time; a sequence starts one, as it would alone
 _LEAST_SPARE = 128  # rows that a sequence can grow by before it has to move
 
 

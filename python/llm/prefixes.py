@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from weakref import WeakSet
 
 from kpad.llm.decoder import Decoder
-from kpad.llm.runner import Runner
+from kpad.llm.runner import FEW_TOKENS, Runner
 
 _MOST_KEPT = 64  # each is compared with every prompt
 _EXPENDABLE = 16  # a cache is taken over, with no copy, if that overwrites at most so many tokens
@@ -26,14 +26,17 @@ class Prefixes:
         return sum(self._runner.layout.size(each.room) for each in self._kept)
 
     def take(self, prompt: list[int], reply: int, busy: Sequence[Decoder] = ()) -> Decoder:
-        """A decoder that has read all it can of a prompt but its last token, which needs logits.
+        """A decoder that has read all it can of a prompt but its last tokens.
+
+        More than a few are left, and a few are never reused, since they may be a whole prompt's.
+        So each token of a prompt is read by the form of attention that would read it afresh.
 
         `reply` is the most tokens that will follow. The `busy` decoders are only copied from.
         """
-        capacity, wanted = len(prompt) + min(reply, _FIRST_ROOM), prompt[:-1]
+        capacity, wanted = len(prompt) + min(reply, _FIRST_ROOM), prompt[: -FEW_TOKENS - 1]
         sources = [each for each in (*self._kept, *busy) if self._limit and each.suits(len(prompt))]
         lengths = {each: each.shared_length(wanted) for each in sources}
-        if not (length := max(lengths.values(), default=0)):
+        if (length := max(lengths.values(), default=0)) <= FEW_TOKENS:
             return Decoder(self._runner, capacity)
         best = min((each for each in sources if lengths[each] == length), key=lambda d: d.length)
         if best in self._kept and best.length - length <= min(_EXPENDABLE, length):

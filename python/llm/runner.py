@@ -18,6 +18,7 @@ from kpad.runtime.stateful import StatefulSession
 _CHUNK_BYTES = 48 << 20
 _CHUNK_TOKENS = range(128, 513)
 MOST_TOGETHER = _CHUNK_TOKENS[0]  # tokens that any model takes in one call
+FEW_TOKENS = 8  # Attention has a cheap form for a call of up to so many, which rounds otherwise.
 
 
 class Runner:

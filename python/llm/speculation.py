@@ -6,8 +6,9 @@ import numpy as np
 
 from kpad.llm.decoder import Decoder
 from kpad.llm.prefixes import Prefixes
+from kpad.llm.runner import FEW_TOKENS
 
-MOST_GUESSES = 7  # with the token before them, as many queries as attention's cheap form takes
+MOST_GUESSES = FEW_TOKENS - 1  # They are read with the token before them.
 # A guess adds well under this share to a step's time, so one that is this likely pays.
 _LEAST_CHANCE = 0.45
 _LONGEST_MATCH = 32

@@ -165,3 +165,21 @@ def test_a_row_depends_on_neither_the_other_queries_nor_the_threads():
         kpad.compile(LAYOUTS, threads=3).run(None, feeds), whole, strict=True
     ):
         np.testing.assert_array_equal(rest, expected[:, 75:])
+
+
+@pytest.mark.parametrize("target", ["cpu", "x86_64+avx2", "aarch64+sve"])
+def test_a_gap_before_the_last_key_of_a_few_queries_changes_no_bit(build, target):
+    model = masked("float", 20, 33)
+    run, lengths = build(model, target), [1, 2, 17, 128, 129, 130, 256, 300]
+    feeds = causal_feeds(model, 8, 300)
+    feeds["m"][:] = np.random.default_rng(2).normal(size=(8, 300))
+    feeds["m"][np.arange(300) >= np.c_[lengths]] = -np.inf
+    [near] = run(feeds)
+    assert_close([near], [exact(*feeds.values()).astype(np.float32)], 2e-5)
+    # Each query's last key moves to a row of its own, after a hidden one and all the others.
+    queries, lasts = np.arange(8), np.subtract(lengths, 1)
+    moved = {name: np.hstack([feeds[name], feeds[name][:, [0, *lasts]]]) for name in "kv"}
+    moved["m"] = np.hstack([feeds["m"], np.full((8, 9), -np.inf, np.float32)])
+    moved["m"][queries, 301 + queries] = feeds["m"][queries, lasts]
+    moved["m"][queries, lasts] = -np.inf
+    np.testing.assert_array_equal(run(feeds | moved)[0], near)

@@ -197,6 +197,9 @@ def test_experts_are_rounded_and_their_router_is_not(tmp_path):
     storage = {each.shape: each.storage for each in weights}
     assert not storage[64, 3]
     assert "4" in storage[3, 64, 192] and "4" in storage[3, 96, 64]
+    # The router gives a token the same bits alone as among others.
+    alone, together = model._decoder(8), model._decoder(8).score(TOKENS[:8])
+    np.testing.assert_array_equal([alone.feed([token]) for token in TOKENS[:8]], together)
 
 
 @pytest.mark.parametrize(

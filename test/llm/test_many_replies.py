@@ -6,18 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from llm.scripted_replies import drain, forced, prompt_of
 from llm.tiny_checkpoints import EOS, reference_logits
 
 import kpad.llm
 from kpad.llm.batch import step_together
 from kpad.llm.kv_cache import KvCache
 from kpad.llm.runner import Runner
-from kpad.llm.scheduler import Request
 from kpad.llm.speculation import Repeats
-
-
-def prompt_of(seed, length):
-    return np.random.default_rng(seed).integers(0, 256, length).tolist()
 
 
 def finished(reply):
@@ -29,24 +25,6 @@ def assert_greedy(name, reply):
     """Each token is the reference's best after those before it, near ties aside."""
     logits = reference_logits(name, reply.prompt_tokens + reply.tokens[:-1])[-len(reply.tokens) :]
     assert (logits.max(1) - logits[np.arange(len(logits)), reply.tokens]).max() < 1e-3
-
-
-def forced(model, prompt, answer):
-    """A request whose sampler gives `answer`, and the logits that it is shown."""
-    shown = []
-
-    def sampler(logits):
-        shown.append(logits.copy())
-        return answer[len(shown) - 1]
-
-    request = Request(list(prompt), len(prompt) + len(answer), sampler, ())
-    model._scheduler.submit(request)
-    return request, shown
-
-
-def drain(model, request):
-    while model._scheduler.next_token(request):
-        pass
 
 
 @pytest.fixture
@@ -82,7 +60,7 @@ def test_a_shared_opening_is_copied_and_its_source_stays(fresh):
     model, opening = fresh(), prompt_of(0, 50)
     prompts = [opening + prompt_of(seed, 30) for seed in (1, 2, 1, 2)]
     replies = [finished(model.stream(prompt, max_tokens=4)) for prompt in prompts]
-    assert [reply.cached_tokens for reply in replies] == [0, 50, 79, 79]
+    assert [reply.cached_tokens for reply in replies] == [0, 50, 71, 71]
     for reply in replies:
         assert_greedy("llama31", reply)
 
@@ -95,10 +73,10 @@ def test_kept_caches_stay_within_their_limit(fresh):
         assert 0 < model._scheduler.prefixes.size <= 10**6
         return reply.cached_tokens
 
-    assert [cached(seed, 400) for seed in (0, 1, 0, 2, 0, 1)] == [0, 0, 399, 0, 399, 0]
+    assert [cached(seed, 400) for seed in (0, 1, 0, 2, 0, 1)] == [0, 0, 391, 0, 391, 0]
     assert [cached(3, 1200), cached(3, 1200)] == [0, 976]
     model = fresh(cache_mb=0)
-    assert [finished(model.stream("a", max_tokens=1)).cached_tokens for _ in "ab"] == [0, 0]
+    assert [finished(model.stream("a" * 40, max_tokens=1)).cached_tokens for _ in "ab"] == [0, 0]
 
 
 @pytest.mark.parametrize("name", ["llama31", "llama2", "qwen2"])

@@ -8,6 +8,9 @@ for each group of heads that share keys and values:    shared among the workgrou
   normalize, apply the epilogue and write the result
 
 Each product prefetches what the next one reads, so that memory is never idle.
+
+A query's sums take the same steps however many the few are, and whichever whole blocks its keys
+lie in. So a language model's token gets the same bits alone, in a batch and among guesses.
 """
 
 from collections.abc import Iterator
@@ -16,7 +19,7 @@ from functools import partial
 
 from iree.compiler import ir
 
-from kpad.base.symbolic import Dim, ceildiv, minimum, product
+from kpad.base.symbolic import Dim, ceildiv, maximum, minimum, product
 from kpad.encodings.attention.op import Attention, Operand
 from kpad.encodings.kernel_tag import KernelTag
 from kpad.kernels.core.attention_indexing import Query
@@ -27,6 +30,7 @@ from kpad.kernels.core.reductions import masked
 from kpad.kernels.cpu.attention_lookahead import keys_in_sight, prefetch
 from kpad.kernels.cpu.attention_operands import room_for
 from kpad.kernels.cpu.attention_softmax import RunningRows
+from kpad.kernels.cpu.attention_strays import KeyRun, Strays, find_strays
 from kpad.kernels.cpu.sharing import my_range
 from kpad.kernels.cpu.tiles import multiply_add
 
@@ -55,13 +59,18 @@ def has_few_queries(evaluator: Evaluator, attention: Attention) -> Condition:
 
 def generate_decode_attention(evaluator: Evaluator, attention: Attention, tag: KernelTag) -> None:
     b, single = evaluator.b, _Decode(evaluator, attention, tag, 1)
+    strays = None
+    if single.serial_dims and attention.mask_varies_by_query and not single.has_transposed_keys:
+        strays = find_strays(evaluator, attention, _FEW_QUERIES)
     together = _LEAST_GROUP // single.group if single.serial_dims else 1
     if together <= 1:
-        return single.generate()
-    with b.when(b.less(attention.queries, 2)):
-        single.generate()
-    with b.when(b.less(1, attention.queries)):
-        _Decode(evaluator, attention, tag, together).generate()
+        return single.generate(strays)
+    # Queries that have strays take different keys, even from one block.
+    are_together = b.all_of([b.less(1, attention.queries), strays.are_absent if strays else True])
+    with b.when(b.apply("arith.xori", are_together, 1)):
+        single.generate(strays)
+    with b.when(are_together):
+        _Decode(evaluator, attention, tag, together).generate(None)
     return None
 
 
@@ -84,8 +93,10 @@ class _Decode:
         rows = self.group * (ceildiv(_FEW_QUERIES, together) if self.serial_dims else 1)
         self.rows = RunningRows(self.b, attention, rows, self.group, _BLOCK_KEYS)
         self.products = Buffer.scratch(self.b, self.group * self.b.span**2)
+        anywhere = Query.anywhere(evaluator, attention)
+        self.has_transposed_keys = anywhere.gathers(attention.key, "depth") > 0
 
-    def generate(self) -> None:
+    def generate(self, strays: Strays | None) -> None:
         b, attention, all_keys = self.b, self.attention, self.attention.keys
         dims = [dim for dim in attention.head_dims if dim not in self.group_dims]
         grid = [*(self.sizes[dim] for dim in dims), self.sharers // self.shared]
@@ -95,18 +106,34 @@ class _Decode:
             with self._each_group(), b.loop(self.group) as row:
                 self.rows.start(self.top + row, self._query(row))
             with b.loop(b.let(ceildiv(all_keys, _BLOCK_KEYS))) as block, self._each_group():
-                first = block * _BLOCK_KEYS
-                keys = b.let(minimum(_BLOCK_KEYS, all_keys - first))
-                keys = keys_in_sight(self._query, self.group, attention.mask, first, keys)
-                with b.when(b.less(0, keys)):
-                    if self.head.gathers(attention.key, "depth"):
-                        self._score_transposed(first, keys)
+                keys = self._keys_from(block * _BLOCK_KEYS, strays)
+                with b.when(b.less(0, keys.count)):
+                    if self.has_transposed_keys:
+                        self._score_transposed(keys)
                     else:
-                        (self._score_each if b.is_scalable else self._score)(first, keys)
-                    self.rows.weigh(self.top, self.group, self._query, first, keys)
-                    self._add_values(first, keys)
+                        (self._score_each if b.is_scalable else self._score)(keys)
+                    self.rows.weigh(self.top, self.group, self._query, keys)
+                    self._add_values(keys)
             with self._each_group(), b.loop(self._rows_present()) as row:
                 self.rows.finish(self.top + row, self._query(row))
+
+    def _keys_from(self, first: Dim, strays: Strays | None) -> KeyRun:
+        """The keys of a block up to the last that the group sees."""
+        b, attention = self.b, self.attention
+
+        def in_sight(keys: Dim) -> Dim:
+            return keys_in_sight(self._query, self.group, attention.mask, first, keys)
+
+        if strays is None:
+            return KeyRun(first, in_sight(b.let(minimum(_BLOCK_KEYS, attention.keys - first))))
+        stop, gap = strays.stop_and_gap(self.first_query)
+        rest = b.let(maximum(stop - first, 0))
+        chosen = b.choose(
+            b.less(_BLOCK_KEYS, rest),
+            lambda: [b.index(in_sight(_BLOCK_KEYS)), b.index(0)],
+            [b.index(rest), b.index(gap)],
+        )
+        return KeyRun(first, *map(b.name, chosen))
 
     @contextmanager
     def _each_group(self) -> Iterator[None]:
@@ -126,12 +153,12 @@ class _Decode:
         moved = dict(zip(self.group_dims, indices, strict=True))
         return self.head.moved(moved | dict.fromkeys(self.serial_dims, query))
 
-    def _score(self, first_key: Dim, keys: Dim) -> None:
+    def _score(self, keys: KeyRun) -> None:
         """Scores a vector of keys at a time, so that their lanes are summed together."""
         b, width, size = self.b, self.b.span, self.rows.depth
-        with b.loop(b.let(ceildiv(keys, width))) as number:
-            with b.loop(b.let(minimum(width, keys - number * width))) as lane:
-                key = first_key + number * width + lane
+        with b.loop(b.let(ceildiv(keys.count, width))) as number:
+            with b.loop(b.let(minimum(width, keys.count - number * width))) as lane:
+                key = keys.key(b, number * width + lane)
                 prefetch(self.head, self.attention.value, key, self.rows.features)
                 sums = [b.constant(0, b.f32, width)] * self.group
                 for start in range(0, size, width):
@@ -145,23 +172,23 @@ class _Decode:
                 scores = _sum_each(b, [self.products.load_vector(at) for at in places])
                 self.rows.weights.store_vector(scores, head * _BLOCK_KEYS + number * width)
 
-    def _score_each(self, first_key: Dim, keys: Dim) -> None:
+    def _score_each(self, keys: KeyRun) -> None:
         """Scalable registers have no shuffles, but an instruction that sums their lanes."""
         b = self.b
-        with b.loop(keys) as number:
-            key, zeros = first_key + number, [b.constant(0, b.f32, b.width)] * self.group
+        with b.loop(keys.count) as number:
+            key, zeros = keys.key(b, number), [b.constant(0, b.f32, b.width)] * self.group
             prefetch(self.head, self.attention.value, key, self.rows.features)
             sums = b.fold_vectors(self.rows.depth, b.span, zeros, partial(self._add_products, key))
             for row, value in enumerate(sums):
                 score = b.across_lanes("arith.addf", masked(b, value, b.lanes(), 0))
                 self.rows.weights.store(score, row * _BLOCK_KEYS + number)
 
-    def _score_transposed(self, first_key: Dim, keys: Dim) -> None:
+    def _score_transposed(self, keys: KeyRun) -> None:
         """Keys that are stored side by side take a lane each."""
         b, rows = self.b, self.rows
 
         def score(start: Dim, lanes: Lanes) -> None:
-            key = first_key + start + lanes.index
+            key = keys.first + start + lanes.index
             sums = multiply_add(
                 b,
                 [b.constant(0, b.f32, b.width)] * self.group,
@@ -173,7 +200,7 @@ class _Decode:
             for row, value in enumerate(sums):
                 rows.weights.store_vector(value, row * _BLOCK_KEYS + start + lanes.first)
 
-        b.each_vector(keys, b.span, score)
+        b.each_vector(keys.count, b.span, score)
 
     def _add_products(self, key: Dim, start: Dim, lanes: Lanes, sums: Values) -> Values:
         x, rows = self._read(self.attention.key, key, start, lanes), self.rows
@@ -184,37 +211,40 @@ class _Decode:
             for place, total in zip(places, sums, strict=True)
         ]
 
-    def _add_values(self, first_key: Dim, keys: Dim) -> None:
+    def _add_values(self, keys: KeyRun) -> None:
         starts = range(0, self.rows.features, self.b.span)
         for number in range(0, len(starts), self.tile_vectors):
             some = starts[number : number + self.tile_vectors]
             with self.b.loop(self.b.turns) as turn:
-                self._add_features(first_key, keys, some, turn)
+                self._add_features(keys, some, turn)
 
-    def _add_features(self, first_key: Dim, keys: Dim, starts: range, turn: Dim) -> None:
+    def _add_features(self, keys: KeyRun, starts: range, turn: Dim) -> None:
         b, rows = self.b, self.rows
 
-        def value(k: Dim, number: int) -> ir.Value:
-            if starts[number] == 0:
-                prefetch(
-                    self.head, self.attention.key, first_key + _BLOCK_KEYS + k, self.rows.depth
-                )
-            lanes = b.lanes(b.span, min(b.span, rows.features - starts[number]), turn)
-            return self._read(self.attention.value, first_key + k, starts[number], lanes)
+        def add(sums: Values, first: Dim, count: Dim, gap: Dim) -> Values:
+            def value(k: Dim, number: int) -> ir.Value:
+                key = keys.first + first + k
+                if starts[number] == 0:
+                    prefetch(self.head, self.attention.key, key + _BLOCK_KEYS, rows.depth)
+                lanes = b.lanes(b.span, min(b.span, rows.features - starts[number]), turn)
+                return self._read(self.attention.value, key + gap, starts[number], lanes)
+
+            def weight(row: int, k: Dim) -> ir.Value:
+                return rows.weights.load(row * _BLOCK_KEYS + first + k)
+
+            return multiply_add(b, sums, len(starts), count, weight, value)
 
         places = [
             (self.top + row) * rows.output_stride + start + turn * b.step
             for row in range(self.group)
             for start in starts
         ]
-        sums = multiply_add(
-            b,
-            [b.constant(0, b.f32, b.width)] * len(places),
-            len(starts),
-            keys,
-            lambda row, k: rows.weights.load(row * _BLOCK_KEYS + k),
-            value,
-        )
+        sums = [b.constant(0, b.f32, b.width)] * len(places)
+        if keys.gap == 0:
+            sums = add(sums, 0, keys.count, 0)
+        else:
+            others = b.let(keys.count - 1)
+            sums = add(add(sums, 0, others, 0), others, 1, keys.gap)
         for total, place in zip(sums, places, strict=True):
             rows.outputs.add_to_vector(total, place)
 

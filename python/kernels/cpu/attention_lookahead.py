@@ -35,7 +35,7 @@ def prefetch_bias(query: Query, first_key: Dim, keys: int) -> None:
 def keys_in_sight(
     query: Callable[[Dim], Query], rows: Dim, mask: Mask | None, first_key: Dim, keys: Dim
 ) -> Dim:
-    """Counts a block's keys up to the last one that any of so many queries sees."""
+    """Counts a block's keys up to the last vector of them that any of so many queries sees."""
     if mask is None:
         return keys
     last = query(rows - 1)

@@ -12,6 +12,7 @@ from kpad.kernels.core.builder import SCALAR, Builder, Lanes, Values
 from kpad.kernels.core.functions import exp_for_products
 from kpad.kernels.core.memory import Buffer
 from kpad.kernels.core.reductions import masked
+from kpad.kernels.cpu.attention_strays import KeyRun
 
 LOWEST = -3.4028234663852886e38  # not -inf, which minus itself is NaN
 
@@ -60,14 +61,12 @@ class RunningRows:
         self._totals.store_vector(zero, row * b.span)
         self._largest.store(b.constant(LOWEST, b.f32), row)
 
-    def weigh(
-        self, top: Dim, rows: int, query: Callable[[Dim], Query], first_key: Dim, keys: Dim
-    ) -> None:
+    def weigh(self, top: Dim, rows: int, query: Callable[[Dim], Query], keys: KeyRun) -> None:
         """Weighs the tile from row `top` on, in two loops, so that the rows' waits overlap."""
         with self.b.loop(rows) as row:
-            self._raise_largest(top + row, row * self.block_keys, query(row), first_key, keys)
+            self._raise_largest(top + row, row * self.block_keys, query(row), keys)
         with self.b.loop(rows) as row:
-            self._exponentiate(top + row, row * self.block_keys, keys)
+            self._exponentiate(top + row, row * self.block_keys, keys.count)
 
     def finish(self, row: Dim, query: Query) -> None:
         """Divides the row's sums by its total weight, and writes them."""
@@ -85,20 +84,27 @@ class RunningRows:
         else:
             b.each_vector(self.features, b.span, write)
 
-    def _raise_largest(self, row: Dim, place: Dim, query: Query, first_key: Dim, keys: Dim) -> None:
+    def _raise_largest(self, row: Dim, place: Dim, query: Query, keys: KeyRun) -> None:
         """Turns a row of scores into logits, and rescales the sums if one is the largest yet."""
-        b = self.b
+        b, last = self.b, place + keys.count - 1
 
         def step(start: Dim, lanes: Lanes, carried: Values) -> Values:
             scores = self.weights.load_vector(place + start + lanes.first)
-            logits = query.logits(scores, first_key + start, lanes)
+            logits = query.logits(scores, keys.first + start, lanes)
             self.weights.store_vector(logits, place + start + lanes.first)
             return [b.at_least(carried[0], logits)]
 
-        before = b.splat(self._largest.load(row), b.width)
-        now = b.largest_lane(b.fold_vectors(keys, b.span, [before], step)[0])
+        def with_stray() -> Values:
+            """The loop has given it the logit of the hidden key whose place it takes."""
+            logit = query.logits(last_score, keys.key(b, keys.count - 1), SCALAR)
+            self.weights.store(logit, last)
+            return [b.at_least(now, logit)]
+
+        before, last_score = b.splat(self._largest.load(row), b.width), self.weights.load(last)
+        now = b.largest_lane(b.fold_vectors(keys.count, b.span, [before], step)[0])
+        [now] = b.choose(b.less(0, keys.gap), with_stray, [now])
         self._largest.store(now, row)
-        with b.when(b.less(0, first_key)):
+        with b.when(b.less(0, keys.first)):
             self._shrink(row, exp_for_products(b, b.subtract(before, now)))
 
     def _exponentiate(self, row: Dim, place: Dim, keys: Dim) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from kpad.base.symbolic import Dim
+from kpad.encodings.declarations import is_exact
 from kpad.kernels.core.builder import SCALAR, Values
 from kpad.kernels.cpu.micro import MicroKernel
 from kpad.kernels.cpu.packing import Panels, Rows
@@ -61,7 +62,9 @@ def add_floats(
 
     right = copied if from_copy else packed
     # So short a tile holds all of the rows, so that equal rows still get equal sums.
-    add = sum_steps_in_chains if 2 * run.rows < run.tag.tile_rows else sum_steps
+    is_short = 2 * run.rows < run.tag.tile_rows
+    # Chains round otherwise, and an exact product's rows must not depend on their number.
+    add = sum_steps_in_chains if is_short and not is_exact(problem.op.op) else sum_steps
     return add(micro, sums, run.length, left, right, ahead, run.unrolled)
 
 
