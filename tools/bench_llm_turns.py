@@ -1,6 +1,8 @@
 """Measures a language model over many turns, for many users, and with speculation.
 
 python tools/bench_llm_turns.py HuggingFaceTB/SmolLM2-135M-Instruct
+python tools/bench_llm_turns.py HuggingFaceTB/SmolLM2-360M-Instruct --only speculation \\
+    --draft HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
@@ -10,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pydoc_data.topics import topics
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -36,6 +38,11 @@ def summarize(orders):
     return best, totals[best]
 """
 EDIT = f"Rename the function to best_customer, and show all of the code.\n\n```python\n{CODE}```"
+TASKS: dict[str, tuple[str, dict[str, Any]]] = {
+    "editing code": (EDIT, {}),
+    "a story": (STORIES[0], {}),
+    "a story at temperature 2": (STORIES[0], {"temperature": 2.0, "seed": 0}),  # hard to guess
+}
 
 
 def finish(model: LanguageModel, prompt: str, tokens: int) -> Generation:
@@ -44,8 +51,8 @@ def finish(model: LanguageModel, prompt: str, tokens: int) -> Generation:
 
 
 def warm(model: LanguageModel) -> LanguageModel:
-    """Brings in the weights' pages, and leaves no prefix behind."""
-    model.logits("Hello")
+    """Brings in the weights' pages, and leaves no prefix that could be reused."""
+    model.generate([1], max_tokens=3)
     return model
 
 
@@ -84,24 +91,31 @@ def users(load: Loader, rounds: int) -> None:
 
 
 def speculation(load: Loader, rounds: int, draft: str | None) -> None:
-    """The times are those of decoding."""
-    models = [warm(load(cache_mb=0, speculate=False)), warm(load(cache_mb=0, draft=draft))]
-    for task, prompt in (("editing code", EDIT), ("a story", STORIES[0])):
-        ratios = []
+    """The times are those of decoding, in which a draft also reads the prompt."""
+    ways: dict[str, dict[str, Any]] = {"none": {"speculate": False}, "repeats": {}}
+    ways |= {"repeats and the draft": {"draft": draft}} if draft else {}
+    models = [warm(load(cache_mb=0, **options)) for options in ways.values()]
+    for task, (prompt, sampling) in TASKS.items():
+        rates = []
         for _ in range(rounds):
-            # The two advance side by side, so that the machine's drift meets both.
-            plain, guessing = pair = [model.stream(prompt, max_tokens=128) for model in models]
-            while unfinished := [reply for reply in pair if not reply.ending]:
-                behind = min(unfinished, key=lambda reply: len(reply.tokens))
-                goal = len(behind.tokens) + 8
-                while len(behind.tokens) < goal and not behind.ending:
-                    next(behind, None)
-            rates = [(len(reply.tokens) - 1) / reply.decode_seconds for reply in pair]
-            ratios.append(rates[1] / rates[0])
-        right, guessed = guessing.guesses
-        counts = f"{len(guessing.tokens)} tokens, {right} of {guessed} guesses right"
-        print(f"speculation on {task}: {statistics.median(ratios):.2f}x ({counts})")
-        compare(models[0], [plain], [guessing])
+            replies = [model.stream(prompt, max_tokens=128, **sampling) for model in models]
+            side_by_side(replies)
+            rates.append([(len(reply.tokens) - 1) / reply.decode_seconds for reply in replies])
+        ratios = np.median([np.divide(own, own[0]) for own in rates], axis=0)
+        for way, reply, ratio in list(zip(ways, replies, ratios, strict=True))[1:]:
+            right, guessed = reply.guesses
+            counts = f"{len(reply.tokens)} tokens, {right} of {guessed} guesses right"
+            print(f"speculation on {task}, from {way}: {ratio:.2f}x ({counts})")
+            compare(models[0], replies[:1], [reply])
+
+
+def side_by_side(replies: list[Generation]) -> None:
+    """Reads them in turns, so that the machine's drift meets all."""
+    while unfinished := [reply for reply in replies if not reply.ending]:
+        behind = min(unfinished, key=lambda reply: len(reply.tokens))
+        goal = len(behind.tokens) + 8
+        while len(behind.tokens) < goal and not behind.ending:
+            next(behind, None)
 
 
 def compare(model: LanguageModel, plain: list[Generation], others: list[Generation]) -> None:

@@ -15,9 +15,10 @@ from kpad.base.errors import Error
 from kpad.base.weights import Array
 from kpad.llm.batch import step_together
 from kpad.llm.decoder import Decoder, chunks
+from kpad.llm.draft import Draft, cost_of_a_guess
 from kpad.llm.prefixes import Prefixes
 from kpad.llm.runner import MOST_TOGETHER, Runner
-from kpad.llm.speculation import MOST_GUESSES, Draft, Repeats
+from kpad.llm.speculation import MOST_GUESSES, Repeats
 
 
 class Busy(Error):
@@ -91,6 +92,7 @@ class Scheduler:
         limit, draft_limit = (serving.cache_mb * 10**6 * size // sum(sizes) for size in sizes)
         self.prefixes = Prefixes(runner, limit)
         self._draft_prefixes = Prefixes(draft, draft_limit) if draft else None
+        self._draft_cost = cost_of_a_guess(runner.config, draft.config) if draft else 0.0
         self._changed = threading.Condition()
         self._stepper: int | None = None  # the thread that is running a step
         self._requests: list[Request] = []  # in order of arrival; the first are the batch
@@ -201,7 +203,8 @@ class Scheduler:
         guesses = request.repeats.guess(request.tokens, most) if self._serving.speculate else []
         if guesses or not most or self._draft_prefixes is None:
             return guesses
-        request.draft = request.draft or Draft(self._draft_prefixes, self.runner.config.vocabulary)
+        vocabulary = self.runner.config.vocabulary
+        request.draft = request.draft or Draft(self._draft_prefixes, vocabulary, self._draft_cost)
         return request.draft.guess(request.tokens, most)
 
 

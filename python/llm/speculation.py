@@ -2,10 +2,6 @@
 
 from collections import Counter, defaultdict
 
-import numpy as np
-
-from kpad.llm.decoder import Decoder
-from kpad.llm.prefixes import Prefixes
 from kpad.llm.runner import FEW_TOKENS
 
 MOST_GUESSES = FEW_TOKENS - 1  # They are read with the token before them.
@@ -70,32 +66,3 @@ def _match_before(tokens: list[int], place: int) -> int:
     """How many of the last tokens are also those before a place."""
     most = min(place, _LONGEST_MATCH)
     return next((n for n in range(most) if tokens[place - 1 - n] != tokens[-1 - n]), most)
-
-
-class Draft:
-    """Guesses with a smaller model, for as long as that is sure of itself."""
-
-    def __init__(self, prefixes: Prefixes, vocabulary: int) -> None:
-        """Only the tokens below `vocabulary` are guessed."""
-        self._prefixes, self._vocabulary = prefixes, vocabulary
-        self._decoder: Decoder | None = None
-
-    def guess(self, tokens: list[int], most: int) -> list[int]:
-        decoder = self._decoder = self._decoder or self._prefixes.take(tokens, len(tokens))
-        decoder.truncate(decoder.shared_length(tokens[:-1]))
-        decoder.aim_at(len(tokens))
-        config, unread = decoder.runner.config, tokens[decoder.length :]
-        if max(unread) >= config.vocabulary:
-            return []
-        guesses, chance = list[int](), 1.0
-        while chance >= _LEAST_CHANCE and len(guesses) < min(most, config.context - len(tokens)):
-            logits = decoder.feed(guesses[-1:] or unread)[: self._vocabulary]
-            guesses.append(int(logits.argmax()))
-            with np.errstate(invalid="ignore"):
-                chance /= float(np.exp(logits - logits[guesses[-1]]).sum())
-        return guesses
-
-    def close(self) -> None:
-        if self._decoder:
-            self._prefixes.keep(self._decoder)
-            self._decoder = None

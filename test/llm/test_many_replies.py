@@ -7,12 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from llm.scripted_replies import drain, forced, prompt_of
-from llm.tiny_checkpoints import EOS, reference_logits
+from llm.tiny_checkpoints import CONFIGS, EOS, reference_logits
 
 import kpad.llm
 from kpad.llm.batch import step_together
+from kpad.llm.config import read_config
+from kpad.llm.draft import cost_of_a_guess
 from kpad.llm.kv_cache import KvCache
 from kpad.llm.runner import Runner
+from kpad.llm.settings import Settings
 from kpad.llm.speculation import Repeats
 
 
@@ -189,6 +192,7 @@ def test_guessing_stops_in_a_text_whose_repeats_do_not_go_on():
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.1, "seed": 1}])
 def test_a_draft_changes_no_reply(fresh, folder_of, draft, least, most, options):
     plain, drafted = fresh(speculate=False), fresh(speculate=False, draft=folder_of(draft))
+    drafted._scheduler._draft_cost = 0.2  # as if it were far smaller
     for prompt in ("Once", "Once upon"):
         ours, alone = (
             finished(m.stream(prompt, max_tokens=30, **options)) for m in (drafted, plain)
@@ -196,6 +200,28 @@ def test_a_draft_changes_no_reply(fresh, folder_of, draft, least, most, options)
         assert ours.tokens == alone.tokens and alone.guesses == (0, 0)
         right, guessed = ours.guesses
         assert options or least <= right / guessed <= most
+
+
+def test_a_draft_rests_while_it_guesses_wrongly_and_is_then_tried_again(fresh, folder_of):
+    model = fresh(speculate=False, draft=folder_of("llama31"))
+    model._scheduler._draft_cost = 0.45
+    prompt, noise = prompt_of(0, 20), prompt_of(1, 200)
+    foreseeable = finished(fresh().stream(prompt + noise, max_tokens=150)).tokens
+    request, _ = forced(model, prompt, noise + foreseeable)
+    for _ in noise:
+        model._scheduler.next_token(request)
+    assert 0 < request.guessed * 0.45 < 0.05 * len(noise)
+    drain(model, request)
+    assert request.accepted > len(foreseeable) / 3
+
+
+def test_a_guess_costs_by_the_weights_that_a_token_reads():
+    def config(**changes):
+        return read_config(Settings("", CONFIGS["mistral"] | changes))
+
+    mixture = config(model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
+    assert cost_of_a_guess(mixture, config(intermediate_size=2 * 96)) == pytest.approx(1.1)
+    assert 0.1 < cost_of_a_guess(config(num_hidden_layers=40), config()) < 0.2
 
 
 def test_a_draft_with_other_tokens_is_refused(folder_of, load_with, tmp_path):
