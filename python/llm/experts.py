@@ -12,7 +12,7 @@ from kpad.llm.layers import Layers
 
 def add_experts(layers: Layers, experts: Experts, x: ir.Value) -> ir.Value:
     g, config = layers.g, layers.config
-    names = expert_names(config, experts, layers.tensors, g.prefix)
+    names = expert_names(config, experts, layers.tensors, f"{g.prefix}")
     normed = layers.norm(x, "post_attention_layernorm")
     scores = layers.linear(normed, config.width, {names.router: experts.count}, bias=False)
     g.graph[-1].metadata_props[EXACT] = "true"  # a small error would choose another expert
