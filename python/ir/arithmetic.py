@@ -157,6 +157,11 @@ class Arithmetic:
         width = width_of(x) * element_type(x).width // element.width
         return vector.bitcast(type_of(element, width), x)
 
+    def in_both_halves(self, x: ir.Value) -> ir.Value:
+        """Turns each lane of i32 into two of i16, which both have its low bits."""
+        low, high = self.apply("arith.andi", x, 0xFFFF), self.apply("arith.shli", x, 16)
+        return self.reinterpret(self.apply("arith.ori", low, high), self.i16)
+
     def shuffle(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return vector.shuffle(a, b, list(lanes))
 

@@ -13,6 +13,7 @@ from kpad.base.cores import usable_cpus
 from kpad.base.dtypes import dtype_named
 from kpad.base.errors import Error
 from kpad.base.weights import Array
+from kpad.encodings.formats import Rotated
 from kpad.options import Padding
 from kpad.passes.plan.schedule_space import schedule_of
 from kpad.passes.plan.tuning_log import Schedule, Trial
@@ -30,6 +31,7 @@ T = TypeVar("T")
 Batch: TypeAlias = tuple[Kernel, Sequence[Schedule]]
 Codes: TypeAlias = list[Code | str]  # the default's and then a batch's, or why one has none
 
+_ROTATED_TOLERANCE = 3e-2  # the reference does not round the activations
 _MOST_BUILDERS = 8  # they share the GIL while they generate kernels
 _REFERENCE_SECONDS = 300
 
@@ -102,8 +104,10 @@ class Laboratory:
         if isinstance(codes[0], str) or isinstance(cases, str):
             return None
         sound, types = [code for code in codes if isinstance(code, Code)], [kernel.result_type]
-        threads = self.machine.threads
-        return Contest(sound, cases, types, threads, rounds, seconds, cold_bytes=self.cold_bytes)
+        threads, cold = self.machine.threads, self.cold_bytes
+        contest = Contest(sound, cases, types, threads, rounds, seconds, cold_bytes=cold)
+        is_rotated = isinstance(kernel.site.weights, Rotated)
+        return replace(contest, tolerance=_ROTATED_TOLERANCE) if is_rotated else contest
 
     def _result(self, batch: Batch, codes: Codes, cpu: str, measured: list[Outcome]) -> Result:
         (kernel, schedules), rest = batch, iter(measured)
@@ -178,7 +182,7 @@ def _cases_for(kernel: Kernel) -> list[Case] | str:
 
 
 def _values(shape: list[int], kind: str, source: np.random.Generator) -> Array:
-    """Floats are 1 or -1, which no precision rounds. Wide integers may be indices or masks."""
+    """Floats are 1 or -1, which round only if rotated. Wide integers may be indices or masks."""
     if kind == "int8":
         return source.integers(-128, 128, shape, np.int8)
     if "float" not in kind:

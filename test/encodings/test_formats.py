@@ -11,6 +11,7 @@ from kpad.encodings.formats import (
     Ggml,
     Grouped,
     PairedRows,
+    Rotated,
     find_format,
 )
 from kpad.encodings.formats.fields import DTYPES
@@ -19,7 +20,7 @@ DEPTH, COLUMNS, PANEL = 512, 11, 4
 PACKED = [
     tiled
     for known in FORMATS
-    if not isinstance(known, Ggml)  # test/kernels/test_ggml.py has these, from a file's blocks
+    if not isinstance(known, Ggml | Rotated)  # test/kernels/test_{ggml,rotated}.py have these
     for k_tile in known.k_tiles
     if (tiled := known.tiled(k_tile)).fits(in_panels=True)
 ]

@@ -15,6 +15,8 @@ from kpad.encodings.formats.narrow_float import NarrowFloat
 from kpad.encodings.formats.paired import ALL_PAIRED, Paired, PairedPanels, PairedRows
 from kpad.encodings.formats.quantized_rows import QUANTIZED_ROWS, QuantizedRows
 from kpad.encodings.formats.records import Records
+from kpad.encodings.formats.rotated import ALL_ROTATED, Rotated
+from kpad.encodings.formats.rotated_rows import ALL_ROTATED_ROWS, RotatedRows
 from kpad.encodings.formats.scaled_integers import INT4, INT8
 from kpad.encodings.formats.tiled_bytes import TILED_BYTES
 from kpad.encodings.parameters import (
@@ -28,6 +30,8 @@ from kpad.encodings.parameters import (
 
 FORMATS: list[Format] = [
     *(PLAIN, TILED_BYTES, BF16, F16, INT8, INT4, QUANTIZED_ROWS),
+    *ALL_ROTATED,
+    *ALL_ROTATED_ROWS,
     *ALL_CODES,
     *ALL_GGML,
     *ALL_PAIRED,
@@ -58,6 +62,8 @@ __all__ = [
     "QuantizedRows",
     "Record",
     "Records",
+    "Rotated",
+    "RotatedRows",
     "find_format",
     "register_format",
     "spelling_of",

@@ -13,7 +13,7 @@ from kpad.base.weights import Array
 from kpad.encodings.formats.base import Format
 
 CODES = "codes"  # the field that holds the elements themselves
-SCALES, CORRECTIONS = "scales", "corrections"
+SCALES, FACTORS, CORRECTIONS = "scales", "factors", "corrections"
 
 DTYPES: dict[str, np.dtype[Any]] = {
     **{f"i{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},

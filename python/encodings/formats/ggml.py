@@ -14,11 +14,11 @@ from iree.compiler import ir
 from kpad.base.symbolic import Dim
 from kpad.base.weights import Array
 from kpad.encodings.formats.base import WORD, Block
-from kpad.encodings.formats.fields import CODES, SCALES, Field
+from kpad.encodings.formats.fields import CODES, FACTORS, SCALES, Field
 from kpad.encodings.formats.grouped import GROUP, Grouped, bits_at
 from kpad.ir.lookup import look_up
 
-HIGH, OFFSETS, FACTORS, OFFSET_FACTORS = "high", "offsets", "factors", "offset_factors"
+HIGH, OFFSETS, OFFSET_FACTORS = "high", "offsets", "offset_factors"
 
 _SUPER = 256  # steps of k in a record that has two levels of scales
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

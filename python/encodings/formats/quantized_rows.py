@@ -34,20 +34,25 @@ class QuantizedRows(Fielded):
         return not in_panels
 
     def narrow(self, b: Arithmetic, x: ir.Value, write: Callable[[str, ir.Value], None]) -> None:
-        """Emits each field of the record for a vector of `k_unit` elements.
-
-        A NaN or an infinity makes the scale one too, and so reaches the result.
-        """
-        magnitudes = b.convert("arith.bitcast", b.apply("math.absf", x), b.i32)
-        largest = b.convert("arith.bitcast", b.across_lanes("arith.maxsi", magnitudes), b.f32)
-        is_tiny = b.compare(arith.CmpFPredicate.OLT, largest, 1e-35)
-        inverse = b.select(is_tiny, 0.0, b.apply("arith.divf", 127.0, largest))
-        # Adding this rounds to the nearest integer, and leaves it in the low bits.
-        rounded = b.convert("arith.bitcast", b.fma(x, inverse, 1.5 * 2**23), b.i32)
+        rounded, scale = emit_rounding(b, x, 127)
         write(CODES, b.convert("arith.trunci", rounded, b.i8))
-        write(SCALES, b.apply("arith.mulf", largest, 1 / 127))
-        total = b.across_lanes("arith.addi", rounded)  # the rounder's own bits wrap away below
-        write(CORRECTIONS, b.apply("arith.muli", total, -128))
+        write(SCALES, scale)
+        write(CORRECTIONS, b.apply("arith.muli", b.across_lanes("arith.addi", rounded), -128))
+
+
+def emit_rounding(b: Arithmetic, x: ir.Value, most: int) -> tuple[ir.Value, ir.Value]:
+    """Emits codes from `-most` to `most`, in the low bits of i32 lanes, and their scale.
+
+    The other bits wrap away from 128 times a sum of 32 lanes. A NaN or an infinity makes the scale
+    one too, and so reaches the result.
+    """
+    magnitudes = b.convert("arith.bitcast", b.apply("math.absf", x), b.i32)
+    largest = b.convert("arith.bitcast", b.across_lanes("arith.maxsi", magnitudes), b.f32)
+    is_tiny = b.compare(arith.CmpFPredicate.OLT, largest, most * 1e-37)
+    inverse = b.select(is_tiny, 0.0, b.apply("arith.divf", float(most), largest))
+    # Adding this rounds to the nearest integer.
+    rounded = b.convert("arith.bitcast", b.fma(x, inverse, 1.5 * 2**23), b.i32)
+    return rounded, b.apply("arith.mulf", largest, 1 / most)
 
 
 QUANTIZED_ROWS = QuantizedRows()

@@ -36,7 +36,7 @@ class ScaledIntegers(Grouped):
             groups.reshape(part.shape)[...] = part
             is_int4 = self.bits == 4
             scales = _fit_int4(groups, codes) if is_int4 else _fit_int8(groups, codes, spare)
-            _round(groups, scales.astype(np.float32), self.bits, codes)
+            round_to_levels(groups, scales.astype(np.float32), self.bits, codes)
             codes += self.middle
             unsigned = codes.astype(np.uint8).reshape(part.shape)
             packed[CODES] = self.words(np.moveaxis(unsigned, 0, -1))
@@ -49,10 +49,10 @@ INT8, INT4 = ScaledIntegers(bits=8), ScaledIntegers(bits=4)
 
 def _fit_int4(values: Array, codes: Array) -> Array:
     """Tries a few scales, refits each by least squares, and keeps the best of each group."""
-    extreme = _extremes(values)
+    extreme = extremes_of(values)
     best, best_gain = extreme / -8, np.zeros_like(extreme)
     for reach in _INT4_REACHES:
-        _round(values, extreme / -reach, 4, codes)
+        round_to_levels(values, extreme / -reach, 4, codes)
         overlap = np.einsum("kg,kg->g", codes, values)
         scales = overlap / np.maximum(np.einsum("kg,kg->g", codes, codes), 1)
         with np.errstate(over="ignore"):
@@ -66,18 +66,19 @@ def _fit_int8(values: Array, steps: Array, codes: Array) -> Array:
 
     A refitted scale would gain less than its rounding to bf16 loses.
     """
-    smallest: Array = ((np.abs(_extremes(values)) / 127.49).view(np.uint32) + 0xFFFF) & 0xFFFF0000
+    smallest: Array = ((np.abs(extremes_of(values)) / 127.49).view(np.uint32) + 0xFFFF) & 0xFFFF0000
     best, least = smallest.view(np.float32), np.full(len(smallest), np.inf, np.float32)
     for number in range(_INT8_TRIES):
         scales = (smallest + (number << 16)).view(np.float32)
-        np.multiply(values, _inverse(scales), out=steps)
+        np.multiply(values, inverse_of(scales), out=steps)
         steps -= np.rint(steps, out=codes)
         error = np.sqrt(np.einsum("kg,kg->g", steps, steps)) * scales
         best, least = np.where(error < least, scales, best), np.minimum(least, error)
     return best.astype(ml_dtypes.bfloat16)
 
 
-def _extremes(values: Array) -> Array:
+def extremes_of(values: Array) -> Array:
+    """The value furthest from zero, along the first axis."""
     lowest, highest = values.min(axis=0), values.max(axis=0)
     extremes: Array = np.where(highest > -lowest, highest, lowest)
     if not np.isfinite(extremes).all():
@@ -85,11 +86,12 @@ def _extremes(values: Array) -> Array:
     return extremes
 
 
-def _inverse(scales: Array) -> Array:
+def inverse_of(scales: Array) -> Array:
+    """It is 0 for a scale too small to invert."""
     inverse: Array = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-37)
     return inverse
 
 
-def _round(values: Array, scales: Array, bits: int, codes: Array) -> None:
-    np.multiply(values, _inverse(scales), out=codes)
+def round_to_levels(values: Array, scales: Array, bits: int, codes: Array) -> None:
+    np.multiply(values, inverse_of(scales), out=codes)
     np.rint(codes, out=codes).clip(-(1 << bits - 1), (1 << bits - 1) - 1, out=codes)

@@ -23,7 +23,7 @@ from kpad.kernels.cpu.packing import Panels
 from kpad.kernels.cpu.runs import Run
 from kpad.kernels.cpu.tiles import multiply_add
 
-_SHORT_TILE = 2  # rows; it has registers to spare
+SHORT_TILE = 2  # rows; it has registers to spare
 _UNROLLED_GROUPS = 2
 _CORRECTED_BITS = 8  # a row's correction is for the middle code of this width
 
@@ -35,7 +35,7 @@ def add_groups(run: Run, sums: Buffer, places: list[Dim], levels: Panels | None)
     """
     b, problem = run.b, run.problem
     if problem.activations and isinstance(problem.activations.layout.format, QuantizedRows):
-        groups: _Groups = _IntegerGroups(run, sums, places)
+        groups: Groups = _IntegerGroups(run, sums, places)
     else:
         groups = _FloatGroups(run, sums, places, levels)
     whole = run.whole_steps()
@@ -105,7 +105,7 @@ class Register:
         return look_up_bytes(self.b, table, words, self.machine.architecture)
 
 
-class _Groups:
+class Groups:
     """What the two kinds of activations share. `k` counts steps from the start of a block."""
 
     def __init__(self, run: Run, sums: Buffer, places: list[Dim]) -> None:
@@ -143,10 +143,10 @@ class _Groups:
             updated = self._sums.load_vector(place)
             for own, shared in factors:
                 updated = self.b.fma(own, shared, updated)
-            self._sums.store_vector(updated, place, keep=self.run.rows > _SHORT_TILE)
+            self._sums.store_vector(updated, place, keep=self.run.rows > SHORT_TILE)
 
 
-class _FloatGroups(_Groups):
+class _FloatGroups(Groups):
     """Multiplies floats by the codes' levels."""
 
     def __init__(self, run: Run, sums: Buffer, places: list[Dim], copy: Panels | None) -> None:
@@ -181,7 +181,7 @@ class _FloatGroups(_Groups):
                 return level(start + k, n)
 
             # A short tile mostly widens, which is quicker where each shift is a constant.
-            unrolled = count if run.rows <= _SHORT_TILE else 0
+            unrolled = count if run.rows <= SHORT_TILE else 0
             return multiply_add(b, totals, run.tag.tile_vectors, count, left, right, unrolled)
 
         zeros = [b.constant(0, b.f32, b.width)] * (run.rows * run.tag.tile_vectors)
@@ -199,7 +199,7 @@ class _FloatGroups(_Groups):
         return lambda k, n: levels[n](k)
 
 
-class _IntegerGroups(_Groups):
+class _IntegerGroups(Groups):
     """Takes dot products of bytes, over one group of the activations at a time."""
 
     def __init__(self, run: Run, sums: Buffer, places: list[Dim]) -> None:
@@ -295,7 +295,7 @@ class _IntegerGroups(_Groups):
 
         def add_words(carried: Values) -> Values:
             words = self._steps // stored.steps_in_word
-            if run.rows > _SHORT_TILE and self._steps == GROUP:  # half of one is little code
+            if run.rows > SHORT_TILE and self._steps == GROUP:  # half of one is little code
                 return b.fold(words, carried, add_word)
             for word in range(words):
                 carried = add_word(word, carried)

@@ -17,7 +17,7 @@ own, in paired.py.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from iree.compiler import ir
 
@@ -31,7 +31,7 @@ from kpad.base.symbolic import (
     minimum,
 )
 from kpad.encodings import Layout
-from kpad.encodings.formats import Grouped
+from kpad.encodings.formats import Grouped, Rotated, RotatedRows
 from kpad.encodings.kernel_tag import KernelTag
 from kpad.ir.ops import element_type
 from kpad.ir.tiling import tile_of
@@ -52,12 +52,13 @@ from kpad.kernels.cpu.packing import Panels, Rows
 from kpad.kernels.cpu.paired import PairedMatmul
 from kpad.kernels.cpu.products import add_floats, add_words
 from kpad.kernels.cpu.records import add_records
+from kpad.kernels.cpu.rotated import add_rotated, copy_bytes
 from kpad.kernels.cpu.runs import Run, Tile
 from kpad.kernels.cpu.tiles import free_registers
 from kpad.kernels.cpu.winograd import generate_winograd
 
 _DEEPEST_COPY = 1024  # of the left operand, to keep it in the L1 cache
-_DEEPEST_LEVELS = 1024  # steps of k in a block of codes whose widened copy stays in the L2 cache
+_DEEPEST_LEVELS = 1024  # words of k in a block of codes whose widened copy stays in the L2 cache
 _TILES_THAT_REPAY_LEVELS = 8  # making that copy takes about half as long as one tile
 _BLOCKS_IN_PART = 128  # of k; a longer sum would round away too much of each block
 # A transposed left operand takes a cache line for each step of k, and few of those stay cached.
@@ -112,10 +113,15 @@ class _Matmul(BlockedMatmul):
         self.copies_levels = self._may_copy_levels(depth)
         is_copied = self.widens or self.copies_levels or not self.layout.panel
         panels = tag.block_panels if is_copied else 0
-        self.copy = Panels.scratch(b, tag.panel, depth + b.span, panels)
+        words = depth // self.micro.k_step if self.copies_levels else depth
+        self.copy = Panels.scratch(b, tag.panel, words + b.span, panels)
         self.rows_copy = self._room_for_rows()
         is_exact = problem.unit > 1 and not self.layout.storage
         self.integers = IntegerProducts(evaluator, tag, problem, self.depth) if is_exact else None
+
+    @cached_property
+    def _record_sums(self) -> Buffer:
+        return Buffer.scratch(self.b, self.tag.tile_rows * self.tag.panel, self.b.i32)
 
     def _checked(self, micro: type[MicroKernel]) -> type[MicroKernel]:
         """Only IR that was written by hand, or a user's encoding, can fail these checks."""
@@ -133,16 +139,15 @@ class _Matmul(BlockedMatmul):
             raise ValueError(problem)
         if operands == "f32" and isinstance(self.layout.format, Grouped) and micro is not Fma:
             raise ValueError(f"floats times grouped codes take {Fma.name}, and not {micro.name}")
+        if isinstance(left.format, RotatedRows) and left.format.bits == 16 and not micro.widens:
+            raise ValueError(f"the micro-kernel {micro.name} takes bytes, and not {left.storage}")
         return micro
 
     def _may_copy_levels(self, depth: int) -> bool:
         """Whether a block of codes is widened once, before its tiles, when those are many."""
-        stored = self.layout.format
-        is_widened = (
-            isinstance(stored, Grouped) and stored.expects_many_rows and self.micro.k_step == 1
-        )
         has_few_tiles = is_at_most(self.tiles + 1, self.many_tiles)
-        return is_widened and depth <= _DEEPEST_LEVELS and not has_few_tiles
+        fits = depth // self.micro.k_step <= _DEEPEST_LEVELS
+        return self.micro.copies(self.layout.format) and fits and not has_few_tiles
 
     def _room_for_rows(self) -> Rows | None:
         """Makes room to copy a tile's rows. Returns None where they are best read in place."""
@@ -236,7 +241,8 @@ class _Matmul(BlockedMatmul):
             self._across_block(first) as tile,
             b.loop(tile.block.runs) as number,
         ):
-            copy_levels(run(tile, 1, number), self.copy)
+            fill = copy_bytes if isinstance(self.layout.format, Rotated) else copy_levels
+            fill(run(tile, 1, number), self.copy)
 
     @contextmanager
     def _across_block(self, first: Tile) -> Iterator[Tile]:
@@ -286,7 +292,11 @@ class _Matmul(BlockedMatmul):
             with b.when(b.less(step, 1)):
                 store([zero] * len(places))
             with b.loop(tile.block.runs) as number:
-                add_groups(run(number), self.sums, places, self.copy if from_copy else None)
+                copy = self.copy if from_copy else None
+                if isinstance(self.layout.format, Rotated):
+                    add_rotated(run(number), self.sums, places, self._record_sums, copy)
+                else:
+                    add_groups(run(number), self.sums, places, copy)
         else:
             if self.integers:
                 sums = self.integers.sums(tile, rows)

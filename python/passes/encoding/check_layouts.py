@@ -16,6 +16,8 @@ from kpad.encodings.formats import (
     PairedRows,
     QuantizedRows,
     Records,
+    Rotated,
+    RotatedRows,
 )
 from kpad.encodings.kernel_tag import KernelTag, tag_of
 from kpad.encodings.registry import known_layout
@@ -60,7 +62,7 @@ def check_readers(module: ir.Operation) -> None:
             continue
         if tag_of(enclosing_region(op)) is None:
             problem = "only kpad's CPU kernels read it, and this op is in none"
-        elif any(isinstance(layout.format, QuantizedRows) for layout in layouts):
+        elif any(isinstance(layout.format, QuantizedRows | Rotated) for layout in layouts):
             problem = "only a matmul kernel reads it"
         else:
             continue
@@ -72,7 +74,11 @@ def _problem_of_product(contraction: Structured, tag: KernelTag) -> str:
     assert roles is not None
     left, right = (known_layout(contraction.inputs[n].type) for n in (roles.lhs, roles.rhs))
     column = contraction.maps[roles.rhs].index(loop_symbol(roles.column))
-    takes_words = bool(right.k_tile) or isinstance(left.format, QuantizedRows | PairedRows)
+    is_rotated = isinstance(right.format, Rotated)
+    is_coded = isinstance(left.format, QuantizedRows | PairedRows)
+    takes_words = bool(right.k_tile) or is_rotated or is_coded
+    if isinstance(left.format, Rotated):
+        return f"{_named(left)} with panels is only for the right operand"
     sums_integers = isinstance(element_type(contraction.init), ir.IntegerType)
     if not left.keeps_rows and (takes_words or sums_integers):
         return "an instruction that takes several steps of k needs the left operand in rows"
@@ -92,6 +98,9 @@ def _problem_of_product(contraction: Structured, tag: KernelTag) -> str:
     allowed = [right.format.tiled(0) if right.storage and right.k_tile else PLAIN]
     if isinstance(right.format, Grouped):
         allowed = [PLAIN, QUANTIZED_ROWS]
+    if isinstance(right.format, Rotated):
+        widths = (16, 8) if right.format.bits == 8 else (8,)
+        allowed = [RotatedRows(bits=bits, steps=right.k_unit) for bits in widths]
     if isinstance(right.format, Paired):
         allowed = [PairedRows(0, right.format.group, right.format.plain_steps)]
     is_widened = not takes_words and not isinstance(right.format, Paired)

@@ -19,10 +19,13 @@ from kpad.encodings.formats import (
     TILED_BYTES,
     Format,
     Grouped,
+    Rotated,
+    RotatedRows,
 )
+from kpad.encodings.formats.rotated import rotated_for
 from kpad.encodings.kernel_tag import KernelTag
 from kpad.encodings.registry import has_users_encoding
-from kpad.ir.ops import element_type
+from kpad.ir.ops import element_type, users
 from kpad.ir.remarks import remark
 from kpad.kernels.cpu.micro import MicroKernel, best_micro_kernel, operands_of
 from kpad.options import Precision
@@ -50,7 +53,13 @@ def choose_formats(
     weights, activations = TILED_BYTES if sums_integers else PLAIN, PLAIN
     if isinstance(element_type(constant), ir.F32Type):
         is_deep = depth >= GROUP and can_store_activations(product, roles.lhs)
-        weights = _for_weights(product, _declared(constant, k_dims), precision, is_deep)
+        declared = _declared(constant, k_dims)
+        weights = _for_weights(product, declared, precision, is_deep)
+        if precision in ("int8", "int4") and is_deep and _may_rotate(product, constant):
+            if isinstance(weights, Grouped) and weights != declared:
+                weights = rotated_for(weights, depth) or weights
+        elif isinstance(weights, Rotated):  # only a declaration gives one here
+            weights = PLAIN
         activations = _for_activations(product, weights, precision, is_deep, machine)
     operands = operands_of(activations, weights, sums_integers)
     micro = best_micro_kernel(operands, machine, depth if sums_integers else None)
@@ -65,6 +74,13 @@ def choose_formats(
 def _declared(constant: ir.Value, k_dims: tuple[int, ...]) -> Format:
     declared = declaration_of(constant)
     return declared.format if declared.holds_along(k_dims) else PLAIN
+
+
+def _may_rotate(product: Structured, constant: ir.Value) -> bool:
+    """A head is rounded less, and single elements are read from a table."""
+    is_table = any(op.name == "tensor.extract" for op in users(constant))
+    is_tied = is_table or declaration_of(constant).identity != ""
+    return not (is_tied or is_head(product.op) or has_users_encoding(product))
 
 
 def _for_weights(
@@ -90,6 +106,10 @@ def _for_activations(
         if precision not in ("f32", "f16"):
             remark(product.op, "storage", "activations are left to a user's encoding")
         return PLAIN
+    if isinstance(weights, Rotated):
+        micro = best_micro_kernel("int8", machine)
+        is_widened = weights.bits == 8 and micro is not None and micro.widens
+        return RotatedRows(bits=16 if is_widened else 8, steps=weights.group)
     if weights == BF16:
         in_pairs = precision == "bf16" and is_deep and best_micro_kernel("bf16", machine)
         return BF16 if in_pairs and not is_head(product.op) else PLAIN

@@ -66,7 +66,8 @@ def fitted_to(tag: KernelTag, weights: Format) -> KernelTag:
     """
     micro, rows, depth = micro_kernel_named(tag.micro_kernel), tag.tile_rows, tag.block_depth
     if "f32" not in micro.operands:
-        rows = micro.tile_rows(rows, unpacks=isinstance(weights, Grouped) and weights.bits < 8)
+        is_packed = isinstance(weights, Grouped) and weights.bits < 8
+        rows = micro.tile_rows(rows, unpacks=is_packed and not micro.copies(weights))
         depth *= 2 if "bf16" in micro.operands else 4
     elif isinstance(weights, Grouped):
         # Widening codes crowds the registers too, so it gets the tile of the integer products.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import lcm
 
 from iree.compiler import ir
 
@@ -20,7 +21,7 @@ from kpad.analysis.window import windows_in
 from kpad.base.symbolic import stride_along, symbol
 from kpad.encodings import Layout, ResolvedMatmulK, SetEncodingOp, UnsetEncodingOp, encoding_of
 from kpad.encodings.attention.op import attention_in
-from kpad.encodings.formats import Format
+from kpad.encodings.formats import Format, RotatedRows
 from kpad.encodings.kernel_tag import KernelTag, set_tag, tag_of
 from kpad.ir.ops import REGION, RESHAPES, producer, users
 from kpad.ir.tiling import tile_of
@@ -30,6 +31,8 @@ from kpad.passes.notes import set_note
 
 # A contraction's result and an operand's number. An op's own hash changes when it is edited.
 Reader = tuple[ir.Value, int]
+
+_WIDEST_BLOCK = 384  # in columns, that a matmul is given so that it writes whole records
 
 
 def can_store_activations(contraction: Structured, lhs: int) -> bool:
@@ -51,7 +54,7 @@ def store_activations(module: ir.Operation, wanted: Mapping[Reader, Layout]) -> 
     for extent in find_extents(module) if wanted else []:
         readers = [(reader.op.result, number) for reader, number in extent.contractions]
         layouts = {left.get(reader) for reader in readers}
-        if len(layouts) == 1 and (layout := layouts.pop()) and _producer_can_write(extent, layout):
+        if len(layouts) == 1 and (layout := layouts.pop()) and _prepare_producer(extent, layout):
             extent.reencode(ResolvedMatmulK(layout))
             extent.note(f"its producer writes it as {layout.storage}")
             for reader in readers:
@@ -98,9 +101,21 @@ def convert_before(region: ir.Operation, value: ir.Value, layout: Layout) -> ir.
     return conversion.result
 
 
-def _producer_can_write(extent: Extent, layout: Layout) -> bool:
-    tag = tag_of(writer_of(extent, layout.format))
-    return bool(tag and (tag.name != "matmul" or tag.block_panels * tag.panel % layout.k_unit == 0))
+def _prepare_producer(extent: Extent, layout: Layout) -> bool:
+    """Says whether the producer can write the layout. A matmul's blocks may be widened for that."""
+    writer = writer_of(extent, layout.format)
+    if writer is None or (tag := tag_of(writer)) is None:
+        return False
+    width = tag.block_panels * tag.panel
+    if tag.name != "matmul" or width % layout.k_unit == 0:
+        return True
+    panels = lcm(tag.panel, layout.k_unit) // tag.panel
+    if not isinstance(layout.format, RotatedRows) or panels * tag.panel > _WIDEST_BLOCK:
+        return False
+    panels *= max(1, tag.block_panels // panels)
+    depth = min(tag.block_depth, 2 * tag.block_depth * tag.block_panels // panels)
+    set_tag(writer, replace(tag, block_panels=panels, block_depth=max(depth, 1)))
+    return True
 
 
 def writer_of(extent: Extent, format: Format) -> ir.Operation | None:

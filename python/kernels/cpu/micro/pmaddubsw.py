@@ -35,6 +35,19 @@ class Pmaddubsw(Pmaddwd):
             for n, total in enumerate(halves)
         ]
 
+    def scaled_sums(
+        self,
+        start: Callable[[int], ir.Value],
+        loop: Callable[[Values], Values],
+        factors: Callable[[], Values],
+    ) -> Values:
+        """A start fits in a column's first 16-bit lane, and the factors take the ones' place."""
+        b = self.b
+        starts = (b.apply("arith.andi", start(row), 0xFFFF) for row in range(self.rows))
+        halves = loop([b.reinterpret(x, b.i16) for x in starts for _ in range(self.vectors)])
+        twice = list(map(b.in_both_halves, factors()))
+        return [self.pair_sums(total, twice[n % self.vectors]) for n, total in enumerate(halves)]
+
     def prepare(self, words: ir.Value, signed: bool) -> Factor:
         return [words]
 

@@ -13,7 +13,16 @@ from iree.compiler import ir
 from kpad.base.errors import Error
 from kpad.base.symbolic import Dim
 from kpad.encodings import Layout
-from kpad.encodings.formats import BF16, Format, Grouped, Paired, QuantizedRows, Records
+from kpad.encodings.formats import (
+    BF16,
+    WORD,
+    Format,
+    Grouped,
+    Paired,
+    QuantizedRows,
+    Records,
+    Rotated,
+)
 from kpad.encodings.kernel_tag import KernelTag
 from kpad.encodings.parameters import admit, unregistered
 from kpad.kernels.core.builder import Builder, Values
@@ -78,6 +87,14 @@ class MicroKernel:
         return rows
 
     @classmethod
+    def copies(cls, weights: Format) -> bool:
+        """Whether it reads these codes from a widened copy of their block, if it has many rows."""
+        if isinstance(weights, Rotated):
+            takes_bytes = "int8" in cls.operands and cls.k_step == WORD and not cls.widens
+            return weights.has_factors and takes_bytes
+        return isinstance(weights, Grouped) and weights.expects_many_rows and cls.k_step == 1
+
+    @classmethod
     def takes_signs(cls, left_signed: bool, right_signed: bool) -> bool:
         """Whether it multiplies bytes of these signs. If not, the caller uses `flip_signs`."""
         return True
@@ -110,6 +127,17 @@ class MicroKernel:
         `start(row)` is what each of a row's vectors starts from, and is the same in all lanes.
         """
         return loop([start(row) for row in range(self.rows) for _ in range(self.vectors)])
+
+    def scaled_sums(
+        self,
+        start: Callable[[int], ir.Value],
+        loop: Callable[[Values], Values],
+        factors: Callable[[], Values],
+    ) -> Values:
+        """`sums` of 32 products with 4-bit codes, each times its column's small whole factor."""
+        sums = self.sums(start, loop)
+        pairs = zip(sums, factors() * self.rows, strict=True)
+        return [self.b.apply("arith.muli", *pair) for pair in pairs]
 
     def step(
         self,
