@@ -32,6 +32,8 @@ def main(arguments: Namespace) -> None:
         raise Error(
             "--seed is for --emit so, c and vmfb; an artifact takes its seed when it is run"
         )
+    if arguments.calibrate and arguments.no_calibration:
+        raise Error("--calibrate and --no-calibration exclude each other")
     with progress_on_stderr() as progress:
         write = _write_artifact if arguments.emit == "kpad" else _emit
         lines = (_write_checkpoint if _is_checkpoint(arguments.model) else write)(
@@ -80,9 +82,8 @@ def _write_checkpoint(arguments: Namespace, progress: Progress) -> list[str]:
     output = arguments.output or Path(f"{name}.kpad")
     check_output(output, model)
     targets = find_targets(arguments.target or "cpu", arguments.vscale)
-    compiled = language.compile_model(
-        str(model), targets, arguments.precision, progress, *arguments.calibrate
-    )
+    [calibrate] = arguments.calibrate or [not arguments.no_calibration]
+    compiled = language.compile_model(str(model), targets, arguments.precision, progress, calibrate)
     compiled.save(output)
     return [_written(output, output.stat().st_size, compiled.artifact)]
 

@@ -22,7 +22,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a checkpoint's folder or hub id, or a .gguf or .kpad file")
     add("--precision", help="f32 (the default), bf16, f16, int8 or int4")
-    add("--calibrate", metavar="FILE", help="with int4: text like that which the model will see")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument(
+        "--calibrate", metavar="FILE", help="with int4: text like that which the model will see"
+    )
+    add_no_calibration(either)
     add("--threads", type=int, metavar="N", help="default: every usable core")
     add("--draft", metavar="MODEL", help="a smaller model that guesses the next tokens")
     add("--no-speculation", action="store_true", help="do not guess that the text repeats itself")
@@ -33,6 +37,11 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="memory for the KV caches of earlier replies; default: 1024",
     )
+
+
+def add_no_calibration(parser: argparse._ActionsContainer) -> None:
+    purpose = "round a language model to int4 on no text: quicker to compile, and less accurate"
+    parser.add_argument("--no-calibration", action="store_true", help=purpose)
 
 
 def load_model(arguments: argparse.Namespace, **more: Any) -> LanguageModel:
@@ -46,7 +55,9 @@ def load_model(arguments: argparse.Namespace, **more: Any) -> LanguageModel:
             arguments.threads,
             target=arguments.target,
             precision=arguments.precision,
-            calibrate=arguments.calibrate,
+            calibrate=not arguments.no_calibration
+            if arguments.calibrate is None
+            else arguments.calibrate,
             draft=arguments.draft,
             speculate=not arguments.no_speculation,
             cache_mb=arguments.cache_mb,

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from kpad.base.plugins import load_plugin
-from kpad.cli import chat, generate, serve, tune
+from kpad.cli import chat, generate, language_models, serve, tune
 from kpad.cli.ending import exit_status
 
 
@@ -187,6 +187,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     run.add_argument("--output", type=Path, metavar="FILE.npz", help="where to save the outputs")
 
+    language_models.add_no_calibration(compile_)
     for subparser, purpose in [
         (compile_, "fix an input's shape; other dims stay dynamic"),
         (explain, "fix an input's shape; other dims stay dynamic"),

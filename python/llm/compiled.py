@@ -80,23 +80,27 @@ def compile_model(
     targets: Sequence[Target],
     precision: Precision,
     progress: Progress,
-    calibrate: Path | None = None,
+    calibrate: Path | bool = True,
 ) -> Compiled:
-    """Compiles a checkpoint for each target, or finds the result in the cache."""
+    """Compiles a checkpoint for each target, or finds the result in the cache.
+
+    `calibrate` says whether int4 is rounded on sample text, or names a file of more such text.
+    """
     variants = [Options(target, precision=precision) for target in targets]
-    if calibrate is not None and precision != "int4":
+    file = calibrate if isinstance(calibrate, Path) else None
+    if file and precision != "int4":
         raise Error(f"{model}: a language model is calibrated at int4, not at {precision}")
     checkpoint = _open_checkpoint(model)
 
     def artifact(compiled: Compiled) -> Artifact:
         config, passages = compiled.config, []
-        if precision == "int4":
-            passages = sample_passages(config, compiled.tokenizer, compiled.template, calibrate)
+        if precision == "int4" and calibrate:
+            passages = sample_passages(config, compiled.tokenizer, compiled.template, file)
         stamps = [stamp(path) for path in checkpoint.sources()]
 
         def build() -> list[Program]:
             tensors = checkpoint.tensors(config)
-            if calibrate is not None and tensors.is_quantized:
+            if file and tensors.is_quantized:
                 raise Error(f"{model}: it is quantized already, so it cannot be calibrated")
             progress("loading the compiler")
             from kpad.llm.compiler import compile_checkpoint

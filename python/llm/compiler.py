@@ -1,7 +1,6 @@
 """Takes a checkpoint's graph through the compiler."""
 
 from collections.abc import Sequence
-from functools import cache
 
 from iree.compiler import ir
 from onnx_ir import DataType
@@ -11,7 +10,6 @@ from kpad.graph.ties import trust_shapes
 from kpad.ir.lowered import Lowered
 from kpad.llm.config import Config
 from kpad.llm.graph import build_graph
-from kpad.llm.rounding.grids import Grid, grid_for
 from kpad.llm.rounding.rounded import round_to_int4
 from kpad.llm.tensors import Tensors
 from kpad.options import Options, Precision
@@ -28,18 +26,12 @@ def compile_checkpoint(
     progress: Progress,
 ) -> list[Program]:
     """A program for each variant. With `passages`, the layers are first rounded to 4 bits."""
-
-    @cache
-    def rounded(grid: Grid) -> Tensors:
-        return round_to_int4(config, tensors, passages, grid, progress)
-
-    def compile_variant(options: Options) -> Program:
-        rounds = passages and not tensors.is_quantized
-        own = rounded(grid_for(options.target)) if rounds else tensors
-        lowered = lower_checkpoint(config, own, options.precision, progress)
-        return compile_lowered(lowered, options, progress)
-
-    return [compile_variant(options) for options in variants]
+    if passages and not tensors.is_quantized:
+        tensors = round_to_int4(config, tensors, passages, progress)
+    return [
+        compile_lowered(lower_checkpoint(config, tensors, each.precision, progress), each, progress)
+        for each in variants
+    ]
 
 
 def lower_checkpoint(

@@ -34,7 +34,7 @@ def load(
     *,
     target: str = "cpu",
     precision: Precision | None = None,
-    calibrate: str | os.PathLike[str] | None = None,
+    calibrate: str | os.PathLike[str] | bool = True,
     batch: int = 8,
     queue: int | None = None,
     cache_mb: int = 1024,
@@ -47,26 +47,31 @@ def load(
     `model` is a folder, the id of a model on the Hugging Face hub, or a file that `save` wrote.
     `precision` is f32 by default, and for a saved model the one that it was compiled with.
     At int4, `calibrate` names a file of text like that which the model will read and write.
+    With `calibrate=False` the weights are rounded on no text, which is quicker and less accurate.
     `batch` replies are decoded together, and at most `queue` more wait; None is any number.
     The KV caches of replies that have ended are kept for later prompts, within `cache_mb`.
     With `speculate`, a reply's next tokens are guessed where its text repeats itself.
     A `draft` is a smaller model with the same tokens, which guesses them elsewhere too.
     """
     threads, serving = thread_count(threads), Serving(batch, queue, cache_mb, speculate)
-    if not isinstance(calibrate, str | os.PathLike | None):
-        raise Error(f"calibrate takes the path of a text file, not {type(calibrate).__name__}")
+    if not isinstance(calibrate, str | os.PathLike | bool):
+        raise Error(
+            f"calibrate takes the path of a text file or a bool, not {type(calibrate).__name__}"
+        )
 
-    def opened(source: Any, precision: Precision | None, text: Path | None = None) -> Compiled:
+    def opened(source: Any, precision: Precision | None, text: Path | bool = True) -> Compiled:
         if not isinstance(source, str | os.PathLike):
             raise Error(f"kpad.llm.load takes a folder or a hub id, not {type(source).__name__}")
         if is_saved(source):
-            if text is not None:
+            if isinstance(text, Path):
                 raise Error(f"{source}: it is compiled already, so it cannot be calibrated")
             return open_saved(Path(source), None if target == "cpu" else target, progress)
         chosen = "f32" if precision is None else precision
         return compile_model(source, [find_target(target)], chosen, progress, text)
 
-    compiled = opened(model, precision, None if calibrate is None else Path(calibrate))
+    compiled = opened(
+        model, precision, calibrate if isinstance(calibrate, bool) else Path(calibrate)
+    )
     if precision not in (None, compiled.precision):
         raise Error(f"{compiled.name}: it is compiled at {compiled.precision}, not at {precision}")
     smaller = None if draft is None else opened(draft, compiled.precision)

@@ -2,7 +2,6 @@
 
 import json
 
-import gguf
 import numpy as np
 import pytest
 from llm.tiny_checkpoints import CONFIGS, random_weights, reference_logits, write_checkpoint
@@ -11,23 +10,22 @@ from safetensors.numpy import save_file
 import kpad.llm
 from kpad.cli.main import main
 from kpad.encodings.formats import INT4
-from kpad.llm import compiled
+from kpad.encodings.formats.rotated import rotated_for
 from kpad.llm.chat import find_template
 from kpad.llm.checkpoint import Checkpoint
 from kpad.llm.config import read_config
 from kpad.llm.rounding import feedback
-from kpad.llm.rounding.grids import EVEN, UNEVEN, grid_for
 from kpad.llm.rounding.passages import sample_passages
 from kpad.llm.rounding.workers import start_workers
 from kpad.llm.tokenizer import Tokenizer
-from kpad.targets import find_target
 
 TEXT = b"Nobody had told the gardener that the gate would be locked, so he waited in the rain."
 
 
-def rounded(matrix, rows, grid, threads=1):
+def rounded(matrix, rows, threads=1):
+    stored = rotated_for(INT4, matrix.shape[1])
     with start_workers(threads) as workers, np.errstate(all="ignore"):
-        return grid.format.decode(feedback.round_matrix(matrix, rows, grid, workers))
+        return stored.decode(feedback.round_matrix(matrix, rows, stored, workers))
 
 
 def normal(seed, *shape):
@@ -40,11 +38,11 @@ def passages_of(folder, file=None):
     return sample_passages(config, tokenizer, find_template(checkpoint, tokenizer), file)
 
 
-@pytest.mark.parametrize(("grid", "k"), [(EVEN, 352), (UNEVEN, 1120)])
-def test_products_with_unseen_rows_are_closer_than_with_plain_rounding(grid, k):
+@pytest.mark.parametrize("k", [384, 1280])
+def test_products_with_unseen_rows_are_closer_than_with_plain_rounding(k):
     matrix, rows = normal(0, 50, k), normal(1, 3000, 24) @ normal(2, 24, k) + normal(3, 3000, k)
     seen, unseen = np.split(rows, 2)
-    ours, plain = rounded(matrix, seen, grid), INT4.decode(INT4.encode(matrix))
+    ours, plain = rounded(matrix, seen), INT4.decode(INT4.encode(matrix))
     errors = [np.mean((unseen @ (each - matrix).T) ** 2) for each in (ours, plain)]
     assert errors[0] < 0.25 * errors[1]
 
@@ -52,44 +50,37 @@ def test_products_with_unseen_rows_are_closer_than_with_plain_rounding(grid, k):
 @pytest.mark.parametrize(
     "rows", [np.zeros((0, 64)), np.zeros((9, 64)), np.ones((1, 64)), np.full((9, 64), np.inf)]
 )
-@pytest.mark.parametrize("grid", [EVEN, UNEVEN])
-def test_useless_rows_cost_little(rows, grid):
+def test_useless_rows_cost_little(rows):
     matrix = normal(0, 40, 64) * np.logspace(-3, 5, 40, dtype=np.float32)[:, None]
     matrix[0] = 0
-    errors = rounded(matrix, rows.astype(np.float32), grid) - matrix
+    errors = rounded(matrix, rows.astype(np.float32)) - matrix
     assert not errors[0].any()
     assert np.std(errors[1:] / abs(matrix[1:]).mean(axis=1, keepdims=True)) < 0.125
 
 
+def test_a_huge_activation_does_not_spoil_the_other_steps():
+    matrix, rows = normal(0, 40, 256), normal(1, 900, 256)
+    rows[:, 5] *= 1e9
+    errors = rounded(matrix, rows) - matrix
+    assert np.std(errors) < 0.12 and np.std(errors[:, 5]) < 0.02
+
+
 def test_the_number_of_threads_changes_nothing():
-    matrix, rows = normal(0, 70, 1120), normal(1, 500, 1120)
-    np.testing.assert_array_equal(
-        rounded(matrix, rows, UNEVEN, 1), rounded(matrix, rows, UNEVEN, 3)
-    )
+    matrix, rows = normal(0, 70, 1280), normal(1, 500, 1280)
+    np.testing.assert_array_equal(rounded(matrix, rows, 1), rounded(matrix, rows, 3))
 
 
-@pytest.mark.parametrize("grid", [EVEN, UNEVEN])
-def test_the_nearest_level(grid):
-    levels = np.array(gguf.quants.IQ4_NL.kvalues if grid is UNEVEN else range(-8, 8))
-    values = np.arange(-300, 300, dtype=np.float32) * 0.7 + 0.01
-    expected = levels[abs(values[:, None] - levels).argmin(axis=1)]
-    np.testing.assert_array_equal(grid.nearest(values, np.empty_like(values)), expected)
-
-
-def test_uneven_levels_are_only_for_targets_on_which_they_are_as_fast():
-    uneven = ["x86_64+avx512vnni", "x86_64+avxvnni", "aarch64+dotprod", "aarch64+i8mm"]
-    even = ["x86_64+avx2", "x86_64+avx512", "aarch64+neon", "aarch64+sve", "riscv64+v"]
-    assert [grid_for(find_target(name)) for name in uneven + even] == [UNEVEN] * 4 + [EVEN] * 5
-
-
-def test_a_model_is_closer_than_with_plain_rounding(folder_of, monkeypatch):
-    def error():
-        model = kpad.llm.load(folder_of("llama31"), precision="int4")
+def test_a_model_is_closer_than_with_plain_rounding(folder_of, tmp_path):
+    def error(model):
         return np.std(model.logits(list(TEXT)) - reference_logits("llama31", list(TEXT)))
 
-    ours = error()
-    monkeypatch.setattr(compiled, "sample_passages", lambda *_: [])
-    assert ours < 0.9 * error()
+    folder, plain = folder_of("llama31"), tmp_path / "plain.kpad"
+    arguments = ["compile", str(folder), "--precision", "int4", "--no-calibration"]
+    assert main([*arguments, "--calibrate", "text.txt"]) == 1
+    assert main([*arguments, "-o", str(plain)]) == 0
+    uncalibrated = error(kpad.llm.load(folder, precision="int4", calibrate=False))
+    assert error(kpad.llm.load(plain)) == uncalibrated
+    assert error(kpad.llm.load(folder, precision="int4")) < 0.9 * uncalibrated
 
 
 def test_the_users_text_counts_and_is_part_of_the_key(folder_of, tmp_path):
@@ -108,7 +99,7 @@ def test_the_users_text_counts_and_is_part_of_the_key(folder_of, tmp_path):
     assert np.std(model.logits(list(TEXT)) - expected) < 0.3 * np.std(expected)
     assert main(["chat", str(tmp_path / "saved.kpad"), "--calibrate", str(file)]) == 1
     file.write_text("9876543210 " * 300)
-    for calibrate in (file, None):
+    for calibrate in (file, True):
         with pytest.raises(InterruptedError):
             kpad.llm.load(folder, precision="int4", calibrate=calibrate, progress=progress)
     assert steps == ["loading the compiler"] * 2

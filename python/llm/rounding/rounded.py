@@ -12,28 +12,24 @@ import numpy as np
 from kpad.base.errors import Error, ModelError
 from kpad.base.progress import Progress, start_stage
 from kpad.base.weights import Array
-from kpad.encodings.formats import GROUP
+from kpad.encodings.formats import INT4, Rotated
+from kpad.encodings.formats.rotated import rotated_for
 from kpad.llm.description import Config
 from kpad.llm.rounding.feedback import round_matrix
 from kpad.llm.rounding.forward import Forward
-from kpad.llm.rounding.grids import Grid
 from kpad.llm.rounding.workers import Workers, start_workers
 from kpad.llm.tensors import StoredRecords, Tensors
 from kpad.runtime.devices import thread_count
 
-_LARGEST = 1e6  # of a weight, so that its scale fits in f16
+_LARGEST = 1e30  # of a weight, so that no sum of them overflows
 
 
 def round_to_int4(
-    config: Config,
-    tensors: Tensors,
-    passages: Sequence[Sequence[int]],
-    grid: Grid,
-    progress: Progress,
+    config: Config, tensors: Tensors, passages: Sequence[Sequence[int]], progress: Progress
 ) -> Tensors:
     """Each matrix meets the activations that the rounded ones before it give."""
     advance = start_stage(progress, "rounding the weights on sample text", (0, 1))
-    rounded = _Rounded(tensors, grid)
+    rounded = _Rounded(tensors)
     with start_workers(thread_count(None)) as workers, np.errstate(all="ignore"):
 
         def visit(matrices: dict[str, Array], rows: Array) -> Array:
@@ -48,17 +44,18 @@ def round_to_int4(
 class _Rounded(Tensors):
     """The records wait in a temporary file, so that memory does not grow with the layers."""
 
-    def __init__(self, source: Tensors, grid: Grid) -> None:
-        self._source, self._grid = source, grid
+    def __init__(self, source: Tensors) -> None:
+        self._source, self._formats = source, dict[str, Rotated]()
         self._places = defaultdict[str, list[tuple[int, int]]](list)  # offsets and sizes
         with _temporary_space():
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def add(self, matrices: dict[str, Array], rows: Array, workers: Workers) -> Array:
-        """A `Visit`. A matrix whose k is not whole groups is left to the compiler's rounding."""
+        """A `Visit`. A matrix whose k is not whole records is left to the compiler's rounding."""
         stacked = np.concatenate([*matrices.values()], dtype=np.float32)
-        if rows.shape[1] % GROUP:
+        stored = rotated_for(INT4, rows.shape[1])
+        if stored is None or rows.shape[1] % stored.k_unit:
             return stacked
         ends = np.cumsum([len(matrix) for matrix in matrices.values()])[:-1]
         for key, part in zip(matrices, np.split(stacked, ends), strict=True):
@@ -66,12 +63,13 @@ class _Rounded(Tensors):
                 raise ModelError(
                     f"{key}: a weight is NaN, infinite or huge, and cannot be quantized"
                 )
-        records = round_matrix(stacked, rows, self._grid, workers)
+        records = round_matrix(stacked, rows, stored, workers)
         for key, part in zip(matrices, np.split(records, ends), strict=True):
+            self._formats[key] = stored
             self._places[key].append((self._file.tell(), part.nbytes))
             with _temporary_space():
                 part.tofile(self._file)
-        return self._grid.format.decode(records)
+        return stored.decode(records)
 
     def __contains__(self, key: str) -> bool:
         return key in self._source
@@ -93,7 +91,7 @@ class _Rounded(Tensors):
             parts = [np.memmap(self._file, np.uint8, "r", *place) for place in self._places[key]]
             return np.concatenate(parts)
 
-        stored = self._grid.format
+        stored = self._formats[key]
         return StoredRecords(stored.name, stored.k_unit, stored.record.itemsize, load)
 
 
