@@ -1,174 +1,179 @@
-"""Compares `kpad.llm` with llama.cpp: speed, KL divergence from the f32 logits, and memory.
+"""Compares `kpad.llm` with llama.cpp and its forks: speed and memory, or KL divergence.
 
-    python -m venv peer
-    peer/bin/pip install --no-binary llama-cpp-python llama-cpp-python gguf safetensors ml_dtypes
-    python tools/bench_llm.py MODEL --peer-python peer/bin/python
+    python tools/bench_llm.py MODEL --llama-bench PATH... --at int8 Q8_0.gguf --at int4 Q4_0.gguf
 
-Each engine has a process of its own, and they take turns in every round. llama.cpp runs with and
-without flash attention, and gets the better median of the two for each figure.
+The engines take turns in every round. Each peer tries its settings on each of the files, and gets
+the best median for each figure. MODEL may be a GGUF file too.
 """
 
 import argparse
-import contextlib
-import itertools
-import json
-import os
+import multiprocessing
 import statistics
-import subprocess
-import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+from bench_llm_peers import Peer, candidates, log_probabilities
 
+import kpad.llm
 from kpad.base.tables import markdown_table
-from kpad.base.timing import time_calls
 from kpad.base.weights import Array
-from kpad.llm.checkpoint import Checkpoint
-from kpad.llm.tokenizer import Tokenizer
 
-PEER_TYPES = {"f32": "BF16", "bf16": "BF16", "f16": "F16", "int8": "Q8_0", "int4": "Q4_0"}
-ENGINES = Path(__file__).with_name("bench_llm_engines.py")
+PHASES = ("prefill", "decode")
 # Prose that every Python has. Unlike a licence, it is not text that a model knows by heart.
 TEXT_TOPICS = ("execmodel", "objects", "exceptions", "naming", "customization", "types")
-KL_PASSAGES, KL_PREFILLED, KL_TOKENS = 4, 64, 256
+TEXT = "".join(topics[topic] for topic in TEXT_TOPICS)
+KL_PASSAGES, KL_TOKENS = 8, 256
+HOPELESS = 0.7  # of a peer's best speeds in the first round; such settings are not run again
+
+Figures = dict[str, float]
 
 
-class Engine(contextlib.AbstractContextManager["Engine"]):
-    def __init__(self, python: str, *arguments: object) -> None:
-        self._process = subprocess.Popen(
-            [python, ENGINES, json.dumps(arguments)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self._answer()
-
-    def __call__(self, *request: object) -> Any:
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        return self._answer()
-
-    def __exit__(self, *failure: object) -> None:
-        self._process.communicate()
-
-    def _answer(self) -> Any:
-        assert self._process.stdout is not None
-        return json.loads(self._process.stdout.readline() or sys.exit("an engine failed"))
+@cache
+def load(model: str, precision: Any, threads: int) -> kpad.llm.LanguageModel:
+    return kpad.llm.load(model, threads, precision=precision)
 
 
-def read_bandwidth(threads: int) -> float:
-    """Bytes a second: the best of several passes over 1 GiB, each thread reading its part."""
-    parts = np.array_split(np.ones(1 << 28, np.int32), threads)
-    cores = itertools.cycle(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(
-        threads, initializer=lambda: os.sched_setaffinity(0, {next(cores)})
-    ) as pool:
-        best = min(time_calls(lambda: list(pool.map(np.max, parts)), least=10))
-    return (1 << 30) / best
+def time_kpad(model: str, precision: str, threads: int, prompt: int, generated: int) -> Figures:
+    """Tokens a second, for the prompt and for greedy tokens after it. It warms up, as peers do."""
+    loaded = load(model, precision, threads)
+    tokens, decoder = loaded.encode(TEXT, chat=False)[:prompt], loaded._decoder(prompt + generated)
+    decoder.feed(tokens)
+    decoder.truncate(0)
+    start = time.perf_counter()
+    token = int(decoder.feed(tokens).argmax())
+    middle = time.perf_counter()
+    for _ in range(generated):
+        token = int(decoder.feed([token]).argmax())
+    end = time.perf_counter()
+    status = Path("/proc/self/status").read_text()
+    return {
+        "prefill": prompt / (middle - start),
+        "decode": generated / (end - middle),
+        "peak": int(status.partition("VmHWM:")[2].split()[0]) * 1024,
+        "bytes": loaded._artifact.size,
+    }
+
+
+def compile_first(model: str, precision: str) -> None:
+    load(model, precision, 1)
+
+
+def own_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def speed_row(
-    options: argparse.Namespace, precision: str, threads: int, prompt: list[int], bandwidth: float
+    options: argparse.Namespace, precision: str, files: list[str], threads: int
 ) -> list[str]:
-    gguf = str(options.work / f"{PEER_TYPES[precision]}.gguf")
-    with (
-        Engine(sys.executable, "kpad", options.model, precision, threads) as ours,
-        Engine(options.peer_python, "llama.cpp", gguf, threads, False) as plain,
-        Engine(options.peer_python, "llama.cpp", gguf, threads, True) as flash,
-    ):
-        runs: dict[Engine, list[Any]] = {engine: [] for engine in (ours, plain, flash)}
-        for engine in runs:
-            engine("time", prompt[:32], 4)
+    sizes = threads, options.prompt, options.generated
+    own: list[Figures] = []
+    runs: dict[Peer, list[Figures]] = {
+        peer: []
+        for program in options.llama_bench
+        for file in files
+        for peer in candidates(program, Path(file))
+    }
+    with own_process() as process:
         for _ in range(options.rounds):
-            for engine, results in runs.items():
-                results.append(engine("time", prompt, options.generated))
-    own, *peers = (
-        {key: statistics.median(run[key] for run in results) for key in results[0]}
-        for results in runs.values()
-    )
-    row = [f"{precision} / {PEER_TYPES[precision]}", str(threads)]
-    for phase in ("prefill", "decode"):
-        peer = max(figures[phase] for figures in peers)
-        row += [f"{own[phase]:.0f} / {peer:.0f}", f"{own[phase] / peer:.2f}x"]
-    return [
-        *row,
-        f"{own['decode'] * own['weight_bytes'] / bandwidth:.0%}",
-        f"{own['weight_bytes'] / 1e6:.0f} / {peers[0]['weight_bytes'] / 1e6:.0f}",
-        f"{own['peak_bytes'] / 1e6:.0f} / {min(peer['peak_bytes'] for peer in peers) / 1e6:.0f}",
-    ]
+            for number, (peer, results) in enumerate(runs.items()):
+                if number % 3 == 0:  # kpad's turns are spread over the round
+                    own.append(process.submit(time_kpad, options.model, precision, *sizes).result())
+                results.append(peer.time(*sizes))
+            runs = {peer: results for peer, results in runs.items() if is_hopeful(peer, runs)}
+    ours, theirs = medians(own), {peer: medians(results) for peer, results in runs.items()}
+    row = [precision, str(threads)]
+    for phase in PHASES:
+        best = [
+            max((peer for peer in theirs if peer.program == each), key=lambda p: theirs[p][phase])
+            for each in options.llama_bench
+        ]
+        for peer in best:
+            print(f"{precision}, {threads} threads, {phase}:", peer.file.name, *peer.settings)
+        speeds = [ours[phase], *(theirs[peer][phase] for peer in best)]
+        row += [" / ".join(f"{x:.3g}" if x < 100 else f"{x:.0f}" for x in speeds)]
+        row += [f"{speeds[0] / max(speeds[1:]):.2f}x"]
+    for size in ("bytes", "peak"):
+        least = min(figures[size] for figures in theirs.values())
+        row.append(f"{ours[size] / 1e6:.0f} / {least / 1e6:.0f}")
+    return row
 
 
-def print_speeds(options: argparse.Namespace, tokens: list[int]) -> None:
-    bandwidths = {threads: read_bandwidth(threads) for threads in options.threads}
-    rows = [
-        speed_row(options, precision, threads, tokens[: options.prompt], bandwidths[threads])
-        for precision in options.precisions
-        for threads in options.threads
-    ]
-    header = ["kpad / llama.cpp", "threads", "prefill, tokens/s", "ratio", "decode, tokens/s"]
-    header += ["ratio", "of bandwidth", "weights, MB", "peak memory, MB"]
-    print(markdown_table(header, rows))
-    for threads, bandwidth in bandwidths.items():
-        print(f"read bandwidth with {threads} threads: {bandwidth / 1e9:.1f} GB/s")
+def is_hopeful(peer: Peer, runs: dict[Peer, list[Figures]]) -> bool:
+    rivals = [results[0] for other, results in runs.items() if other.program == peer.program]
+    return any(runs[peer][0][p] >= HOPELESS * max(each[p] for each in rivals) for p in PHASES)
 
 
-def print_divergences(options: argparse.Namespace, tokens: list[int]) -> None:
-    def log_probabilities(*arguments: Any) -> Array:
-        passages, path = [], options.work / "logits.npy"
-        with Engine(*arguments) as engine:
-            for start in range(0, KL_PASSAGES * 4 * KL_TOKENS, 4 * KL_TOKENS):
-                engine("logits", tokens[start : start + KL_TOKENS], KL_PREFILLED, str(path))
-                passages.append(np.load(path))
-        logits = np.concatenate(passages).astype(np.float64)
-        logits -= logits.max(1, keepdims=True)
-        logits -= np.log(np.exp(logits).sum(1, keepdims=True))
-        return logits
+def medians(runs: list[Figures]) -> Figures:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
-    def divergence(*arguments: object) -> float:
-        return float((np.exp(exact) * (exact - log_probabilities(*arguments))).sum(1).mean())
 
-    threads, rows = max(options.threads), []
-    exact = log_probabilities(sys.executable, "kpad", options.model, "f32", threads)
-    for precision in (precision for precision in options.precisions if precision != "f32"):
-        gguf = str(options.work / f"{PEER_TYPES[precision]}.gguf")
-        own = divergence(sys.executable, "kpad", options.model, precision, threads)
-        peer = min(
-            divergence(options.peer_python, "llama.cpp", gguf, threads, flash)
-            for flash in (False, True)
-        )
-        rows.append([f"{precision} / {PEER_TYPES[precision]}", f"{own:.2e}", f"{peer:.2e}"])
-    print(markdown_table(["mean KL divergence", "kpad", "llama.cpp"], rows))
+def print_speeds(options: argparse.Namespace) -> None:
+    rows = []
+    for precision, *files in options.at:
+        with own_process() as process:  # whose memory does not count
+            process.submit(compile_first, options.model, precision).result()
+        rows += [speed_row(options, precision, files, threads) for threads in options.threads]
+    header = ["precision", "threads", "prefill, tokens/s", "ratio", "decode, tokens/s", "ratio"]
+    print(markdown_table([*header, "file, MB", "peak memory, MB"], rows))
+
+
+def print_divergences(options: argparse.Namespace) -> None:
+    """From kpad's logits at f32, which tools/check_llm.py compares with those of transformers."""
+
+    def normalized(logits: Array) -> Array:
+        shifted: Array = logits.astype(np.float64) - logits.max(1, keepdims=True)
+        shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
+        return shifted
+
+    @cache
+    def kpads(precision: str) -> Array:
+        model = load(options.model, precision, max(options.threads))
+        return normalized(np.concatenate([model.logits(p)[KL_TOKENS // 2 : -1] for p in passages]))
+
+    def row(name: str, size: int, others: Array) -> list[str]:
+        divergence = (np.exp(kpads("f32")) * (kpads("f32") - others)).sum(1).mean()
+        return [name, f"{size / 1e6:.1f}", f"{divergence:.2e}"]
+
+    rows = []
+    for precision, *files in options.at:
+        for file in map(Path, files):
+            program = options.llama_bench[0]
+            passages, logits = log_probabilities(program, file, TEXT, KL_TOKENS, KL_PASSAGES)
+            rows.append(row(file.name, file.stat().st_size, normalized(logits)))
+        size = load(options.model, precision, max(options.threads))._artifact.size
+        rows.append(row(f"kpad, {precision}", size, kpads(precision)))
+    print(markdown_table(["engine", "file, MB", "mean KL divergence"], rows))
 
 
 def main() -> None:
-    from pydoc_data.topics import topics
-
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("model")
-    parser.add_argument("--peer-python", required=True, help="a Python that has llama_cpp")
-    parser.add_argument("--precisions", nargs="+", default=["f32", "bf16", "int8", "int4"])
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--prompt", type=int, default=128, help="tokens")
-    parser.add_argument("--generated", type=int, default=128, help="tokens")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--kl", action="store_true", help="measure accuracy instead of speed")
-    parser.add_argument("--work", type=Path, help="a folder in which to keep the GGUF files")
+    add = parser.add_argument
+    add("model")
+    add("--llama-bench", nargs="+", type=Path, required=True, metavar="PATH", help="of each peer")
+    add(
+        "--at",
+        nargs="+",
+        action="append",
+        required=True,
+        metavar=("PRECISION", "GGUF"),
+        help="kpad's precision, and the peers' files for it",
+    )
+    add("--threads", nargs="+", type=int, default=[1, 2])
+    add("--prompt", type=int, default=128, help="tokens")
+    add("--generated", type=int, default=64, help="tokens")
+    add("--rounds", type=int, default=5)
+    add(
+        "--kl", action="store_true", help="measure accuracy, with the first peer's llama-perplexity"
+    )
     options = parser.parse_args()
-
-    checkpoint = Checkpoint(options.model)
-    text = "".join(topics[topic] for topic in TEXT_TOPICS)
-    tokens = Tokenizer(checkpoint).encode(text, add_special_tokens=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        options.work = options.work or Path(scratch)
-        options.work.mkdir(parents=True, exist_ok=True)
-        kinds = {PEER_TYPES[precision] for precision in options.precisions}
-        if missing := [kind for kind in kinds if not (options.work / f"{kind}.gguf").exists()]:
-            checkpoint.file("config.json")
-            request = ["gguf", str(checkpoint.weight_files()[0].parent), missing, str(options.work)]
-            subprocess.run([options.peer_python, ENGINES, json.dumps(request)], check=True)
-        (print_divergences if options.kl else print_speeds)(options, tokens)
+    if any(len(each) < 2 for each in options.at):
+        parser.error("--at takes a precision and at least one file")
+    (print_divergences if options.kl else print_speeds)(options)
 
 
 if __name__ == "__main__":
