@@ -89,6 +89,15 @@ def layers(precision, tolerance):
     return Stored(text, {"up": wave(64, 96), "down": wave(96, 40)}, precision, tolerance)
 
 
+def rotated(precision, tolerance):
+    """Records of 256, 192 and 64 steps. The last product is a head, and is not rotated."""
+    text = """float[N,256] x {
+      a = MatMul(x, first) b = MatMul(a, second) c = MatMul(b, third) y = MatMul(c, head) }"""
+    shapes = {"first": (256, 192), "second": (192, 64), "third": (64, 32), "head": (32, 8)}
+    weights = {name: wave(*shape) for name, shape in shapes.items()}
+    return Stored(text, weights, precision, tolerance)
+
+
 def convolution(channels, side):
     image = f"float[1,{channels},{side},{side}] x"
     text = image + " { c = Conv<pads=[1,1,1,1]>(x, w, b) y = Relu(c) }"
@@ -139,6 +148,8 @@ MODELS = {
     "bf16": layers("bf16", 2e-2),
     "int8": layers("int8", 3e-2),
     "int4": layers("int4", 0.2),
+    "rotated-int8": rotated("int8", 4e-2),
+    "rotated-int4": rotated("int4", 0.35),
     "nbits": Stored(
         """float[5,64] x => float[5,24] y {
           y = com.microsoft.MatMulNBits<K=64, N=24, bits=4, block_size=32>(x, w, scales, zeros)
