@@ -45,7 +45,7 @@ class Board:
         slots[_SIZE] = size
         slots[_YIELD] = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p).value or 0
         slots[_LEAST_GRAINS] = 128  # a part is at least 0.15 ms of work
-        slots[_MOST_PARTS] = 4 if size > 1 else 1
+        slots[_MOST_PARTS] = 16 if size > 1 else 1
         self.size, self.slots, self.address = size, slots.data, address_of(slots)
         self.free_places = set(range(1, size))
         self.next: Board | None = None  # for a call that finds this one taken

@@ -60,6 +60,7 @@ from kpad.kernels.cpu.winograd import generate_winograd
 _DEEPEST_COPY = 1024  # of the left operand, to keep it in the L1 cache
 _DEEPEST_LEVELS = 1024  # words of k in a block of codes whose widened copy stays in the L2 cache
 _TILES_THAT_REPAY_LEVELS = 8  # making that copy takes about half as long as one tile
+_TILES_THAT_REPAY_BYTES = 3  # likewise, but each tile gains more
 _BLOCKS_IN_PART = 128  # of k; a longer sum would round away too much of each block
 # A transposed left operand takes a cache line for each step of k, and few of those stay cached.
 _DEEPEST_COLUMN = 64
@@ -108,7 +109,9 @@ class _Matmul(BlockedMatmul):
         is_narrow = bool(self.layout.storage or (self.layout.panel and _is_narrow(problem.weights)))
         self.widens = is_narrow and problem.unit == 1 and self.tiles != 1
         # Among this many tiles, each is at most one row short of full.
-        self.many_tiles = max(_TILES_THAT_REPAY_LEVELS, tag.tile_rows - 1)
+        is_rotated = isinstance(self.layout.format, Rotated)
+        fewest = _TILES_THAT_REPAY_BYTES if is_rotated else _TILES_THAT_REPAY_LEVELS
+        self.many_tiles = max(fewest, tag.tile_rows - 1)
         depth = self.depth.longest * problem.unit
         self.copies_levels = self._may_copy_levels(depth)
         is_copied = self.widens or self.copies_levels or not self.layout.panel
