@@ -37,6 +37,11 @@ def admit(cls: object, base: type, kind: str) -> str:
     return name
 
 
+def is_users_name(name: str) -> bool:
+    """Whether a format or a micro-kernel is a user's, which alone have a prefix."""
+    return "." in name
+
+
 def unregistered(kind: str, name: str) -> str:
     """The message for a name that only a plug-in could know."""
     return f"the {kind} {name} is not registered; load its plug-in with --plugin, or import it"

@@ -22,6 +22,7 @@ from kpad.encodings.formats.tiled_bytes import TILED_BYTES
 from kpad.encodings.parameters import (
     admit,
     created,
+    is_users_name,
     own_fields,
     parse_spelling,
     spelled,
@@ -112,7 +113,7 @@ def _users_format(storage: str) -> Format:
 def find_format(storage: str, k_tile: int = 0, in_panels: bool = True) -> Format:
     """The format that a layout's fields spell. Raises ValueError, with the cause, if none does."""
     named = [known for known in FORMATS if known.name == storage]
-    if not named and "." in storage:
+    if not named and is_users_name(storage):
         named = [_users_format(storage)]
     if not named:
         names = dict.fromkeys(known.name for known in FORMATS if "-" not in known.name)

@@ -33,6 +33,7 @@ from kpad.base.symbolic import (
 from kpad.encodings import Layout
 from kpad.encodings.formats import Grouped, Rotated, RotatedRows
 from kpad.encodings.kernel_tag import KernelTag
+from kpad.encodings.parameters import is_users_name
 from kpad.ir.ops import element_type
 from kpad.ir.tiling import tile_of
 from kpad.kernels.core.bindings import Binding
@@ -71,7 +72,7 @@ _NARROWEST_BLOCK = 128  # in columns, that repays a copy of such an operand
 def generate_matmul(evaluator: Evaluator, tag: KernelTag) -> None:
     if tag.micro_kernel == PairedFma.name:
         PairedMatmul(evaluator, tag).generate()
-    elif "." in tag.micro_kernel:  # a user's, whose code any step may run
+    elif is_users_name(tag.micro_kernel):  # any step may run its code
         kernel = _Matmul(evaluator, tag)
         with users_code(f"the micro-kernel {tag.micro_kernel}"):
             kernel.generate()

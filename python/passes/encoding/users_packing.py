@@ -13,6 +13,7 @@ from kpad.base.dtypes import dtype_named, numpy_name_of
 from kpad.base.errors import Error
 from kpad.encodings import Layout, OwnLayout
 from kpad.encodings.ops import PackedOp
+from kpad.encodings.parameters import is_users_name
 from kpad.ir.locations import error_at
 
 _PACKING = "kpad.packing"
@@ -37,7 +38,7 @@ def check_packing(module: ir.Operation) -> None:
 def _digest(packed: PackedOp) -> str:
     layout, tensor = packed.encoding.layout, packed.result.type
     shape = tuple(tensor.shape)
-    if "." in layout.format.name:
+    if is_users_name(layout.format.name):
         shape = tuple(n if a == layout.k_dims[-1] else min(n, _PROBE) for a, n in enumerate(shape))
     elif not isinstance(layout, OwnLayout):
         return ""

@@ -24,7 +24,7 @@ from kpad.encodings.formats import (
     Rotated,
 )
 from kpad.encodings.kernel_tag import KernelTag
-from kpad.encodings.parameters import admit, unregistered
+from kpad.encodings.parameters import admit, is_users_name, unregistered
 from kpad.kernels.core.builder import Builder, Values
 
 # What reaches the instruction, after any widening. "int8" is bytes times bytes. "int4" is signed
@@ -202,7 +202,7 @@ def register_micro_kernel(micro: _Row) -> _Row:
 def micro_kernel_named(name: str) -> type[MicroKernel]:
     if name in _USERS:
         return _USERS[name]
-    if "." in name:
+    if is_users_name(name):
         raise ValueError(unregistered("micro-kernel", name))
     if name not in _TABLE:
         raise ValueError(f"there is no micro-kernel '{name}'; kpad has {', '.join(_TABLE)}")
