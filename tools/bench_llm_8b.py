@@ -91,7 +91,7 @@ def main() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             write_checkpoint(folder)
         command = [sys.executable, "-m", "kpad.cli.main", "generate", str(folder), "--raw"]
-        command += ["--precision", options.precision]
+        command += ["--precision", options.precision, "--no-calibration"]
         measure("compiling", [*command, "--prompt", "x", "--max-tokens", "1"], cache)
         print(f"artifact: {sum(f.stat().st_size for f in cache.rglob('*.kpad')) / 1e9:.2f} GB")
         measure("generating", [*command, "--prompt", "x" * 127, "--max-tokens", "32"], cache)
