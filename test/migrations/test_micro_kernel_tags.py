@@ -12,7 +12,7 @@ from kpad.pipelines.named import resolving_passes
 from kpad.targets import find_target
 
 BYTES = "int8[6,64] a, int8[64,16] W { y = MatMulInteger(a, W) }"
-FLOATS = "float[6,64] a, float[64,16] W { y = MatMul(a, W) }"
+FLOATS = "float[6,96] a, float[96,16] W { y = MatMul(a, W) }"  # this k is not rotated
 NAME = re.compile(r'micro_kernel = "(\w+)", ')
 
 
