@@ -124,7 +124,7 @@ def main() -> None:
             folder = Path(given.folder or scratch, config["model_type"])
             if not (folder / "config.json").exists():
                 write_checkpoint(folder, config)
-            models.append(kpad.llm.load(folder, given.threads, **options))
+            models.append(kpad.llm.load(folder, given.threads, calibrate=False, **options))
             prefill(models[-1])  # brings in the weights' pages
         tasks = {"decode": decode, f"{USERS} users": decode_for_many, "prefill": prefill}
         for name, rate_of in tasks.items() if given.rounds else ():
