@@ -28,7 +28,7 @@ _TO_OBJECT = [
 ]
 _EMPTY_EXECUTABLE = "hal.executable.source public @kernels { builtin.module {} }"
 _FRONT_END_DIALECTS = (b"chlo", b"stablehlo", b"tm_tensor", b"torch", b"torch_c", b"tosa", b"vhlo")
-_BYTECODE_MAGIC = b"ML\xefR"
+BYTECODE_MAGIC = b"ML\xefR"
 _FATAL = "LLVM ERROR"  # LLVM then exits as it does for a fault in the input
 _SHOWN_LINES = 6
 _SHOWN_COLUMNS = 400
@@ -46,7 +46,7 @@ def _input_flags(source: bytes, flags: Sequence[str]) -> list[str]:
     """
     if any(flag.startswith(("--iree-input-type=", "--compile-from=")) for flag in flags):
         return []
-    end = b"\0" if source.startswith(_BYTECODE_MAGIC) else b"."  # of a dialect's name
+    end = b"\0" if source.startswith(BYTECODE_MAGIC) else b"."  # of a dialect's name
     is_needed = any(name + end in source for name in _FRONT_END_DIALECTS)
     return [] if is_needed else ["--iree-input-type=none"]
 

@@ -16,7 +16,12 @@ from kpad.encodings.formats.base import Block
 from kpad.encodings.formats.fields import CODES, FACTORS, SCALES, Field
 from kpad.encodings.formats.grouped import GROUP, Grouped
 from kpad.encodings.formats.rotation import LENGTHS, rotate, rotate_back
-from kpad.encodings.formats.scaled_integers import extremes_of, inverse_of, round_to_levels
+from kpad.encodings.formats.scaled_integers import (
+    extremes_of,
+    inverse_of,
+    round_to_levels,
+    smallest_int8_scales,
+)
 
 _WEIGHTS_AT_ONCE = 1 << 16  # their temporaries stay in the cache
 _LEAST_FACTOR, _LARGEST_FACTOR = 8, 15  # A negative one is at least 9 in size.
@@ -67,8 +72,7 @@ class Rotated(Grouped):
         `costs` says how much a squared error counts at each step.
         """
         if not self.has_factors:
-            smallest = np.abs(extremes_of(rotated)) / np.float32(127.49)
-            scales = ((smallest.view(np.uint32) + 0xFFFF) & 0xFFFF0000).view(np.float32)
+            scales = smallest_int8_scales(rotated)
             return scales, np.ones((1, len(scales)), np.float32)
         groups = rotated.reshape(-1, GROUP, rotated.shape[1])
         extremes = extremes_of(groups.swapaxes(0, 1))

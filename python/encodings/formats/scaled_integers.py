@@ -66,7 +66,7 @@ def _fit_int8(values: Array, steps: Array, codes: Array) -> Array:
 
     A refitted scale would gain less than its rounding to bf16 loses.
     """
-    smallest: Array = ((np.abs(extremes_of(values)) / 127.49).view(np.uint32) + 0xFFFF) & 0xFFFF0000
+    smallest = smallest_int8_scales(values).view(np.uint32)
     best, least = smallest.view(np.float32), np.full(len(smallest), np.inf, np.float32)
     for number in range(_INT8_TRIES):
         scales = (smallest + (number << 16)).view(np.float32)
@@ -75,6 +75,12 @@ def _fit_int8(values: Array, steps: Array, codes: Array) -> Array:
         error = np.sqrt(np.einsum("kg,kg->g", steps, steps)) * scales
         best, least = np.where(error < least, scales, best), np.minimum(least, error)
     return best.astype(ml_dtypes.bfloat16)
+
+
+def smallest_int8_scales(values: Array) -> Array:
+    """The smallest bf16 that clips nothing along the first axis, as f32."""
+    bits: Array = ((np.abs(extremes_of(values)) / 127.49).view(np.uint32) + 0xFFFF) & 0xFFFF0000
+    return bits.view(np.float32)
 
 
 def extremes_of(values: Array) -> Array:

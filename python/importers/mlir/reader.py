@@ -17,10 +17,10 @@ from kpad.importers.mlir.parameters import bind_parameters, reserve_keys
 from kpad.ir.context import new_context
 from kpad.ir.locations import error_at
 from kpad.ir.parsing import parse_module
+from kpad.ir.tools import BYTECODE_MAGIC
 from kpad.migrations.ir import upgrade_ir
 from kpad.options import MlirOptions
 
-_BYTECODE = b"ML\xefR"
 _UNSIGNED = re.compile(
     r"[<x,]ui\d+>$"
 )  # in a tensor type of either the builtin or the torch dialect
@@ -36,7 +36,7 @@ def read_source(path: Path) -> str | bytes:
 def decode(data: bytes, name: str) -> str | bytes:
     """Returns text as a string, and bytecode as it is."""
     try:
-        return data if data.startswith(_BYTECODE) else data.decode("utf-8-sig")
+        return data if data.startswith(BYTECODE_MAGIC) else data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ModelError(f"{name}: not MLIR: it is not bytecode, and it is not UTF-8") from None
 

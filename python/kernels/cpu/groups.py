@@ -222,7 +222,7 @@ class _IntegerGroups(Groups):
         b = self.b
         if self._steps == self._activations.layout.k_unit:
             return lambda row: self._load(b.i32, starts[row], 0, CORRECTIONS)
-        micro = self.run.micro(b, len(starts), 1, right_signed=self._is_signed)
+        micro = self.run.micro(b, len(starts), 1, right_signed=self.run.takes_signed_codes)
         ones = b.constant(0x01010101, b.i32, b.width)
 
         def add_words(carried: Values) -> Values:
@@ -273,8 +273,8 @@ class _IntegerGroups(Groups):
         """The codes are unsigned. A row's correction takes the middle code out of each."""
         b, run, stored = self.b, self.run, self.format
         narrower = _CORRECTED_BITS - stored.byte_bits
-        flips = self._is_signed and not narrower  # which subtracts the middle code too
-        micro = run.micro(b, run.rows, run.tag.tile_vectors, right_signed=self._is_signed)
+        flips = run.takes_signed_codes and not narrower  # which subtracts the middle code too
+        micro = run.micro(b, run.rows, run.tag.tile_vectors, right_signed=run.takes_signed_codes)
         registers = self.registers(block, run.register_columns(micro))
 
         def correction(row: int) -> ir.Value:
@@ -302,11 +302,6 @@ class _IntegerGroups(Groups):
             return carried
 
         return micro.sums(correction, add_words)
-
-    @property
-    def _is_signed(self) -> bool:
-        """Whether the instruction takes the codes for signed bytes."""
-        return not self.run.micro.takes_signs(True, False)
 
     def _word(self, micro: MicroKernel, starts: list[Dim], k: Dim, row: int) -> ir.Value:
         return self._load(micro.word, starts[row], k)

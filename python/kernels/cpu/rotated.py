@@ -46,7 +46,7 @@ def copy_bytes(run: Run, copy: Panels) -> None:
     """
     b, weights, address = run.b, run.problem.weights, run.panel_addresses()
     assert weights is not None and isinstance(weights.layout.format, Rotated)
-    stored, is_signed = weights.layout.format, not run.micro.takes_signs(True, False)
+    stored, is_signed = weights.layout.format, run.takes_signed_codes
     with b.loop(run.length) as block, b.loop(stored.group // GROUP) as group:
         first = (run.done + block) * stored.group
         for column in run.columns:
@@ -156,8 +156,7 @@ class _Records(Groups):
         return unrolled_fold(self.b, steps // in_word, carried, add_word, unrolled=words)
 
     def _micro_for(self, rows: range) -> MicroKernel:
-        run = self.run
-        is_signed = not run.micro.takes_signs(True, False)
+        run, is_signed = self.run, self.run.takes_signed_codes
         return run.micro(run.b, len(rows), run.tag.tile_vectors, right_signed=is_signed)
 
     def _codes(self, block: Dim) -> _Right:

@@ -66,6 +66,11 @@ class Run:
         return micro_kernel_named(self.tag.micro_kernel)
 
     @property
+    def takes_signed_codes(self) -> bool:
+        """Whether the instruction takes the weights' codes for signed bytes, beside signed rows."""
+        return not self.micro.takes_signs(True, False)
+
+    @property
     def columns(self) -> list[Dim]:
         """The column of the panel at which each of a row's registers of sums starts."""
         return [self.tile.column + n * self.b.step for n in range(self.tag.tile_vectors)]
